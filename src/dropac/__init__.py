@@ -1,0 +1,1 @@
+"""Doubly robust actor-critic for noisy rewards and off-policy data."""

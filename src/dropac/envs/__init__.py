@@ -1,0 +1,1 @@
+"""Making, stepping, corrupting and restoring Gymnasium environments."""

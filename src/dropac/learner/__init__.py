@@ -1,0 +1,1 @@
+"""One pure update, built from a policy, a critic target and their models."""

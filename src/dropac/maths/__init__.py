@@ -1,0 +1,1 @@
+"""Equations that work on NumPy and JAX arrays alike."""
