@@ -1,0 +1,1 @@
+"""Logs of decisions: reading, checking and writing them."""
