@@ -1,6 +1,7 @@
 """What a log's columns mean, kept with a policy so that later rows are encoded as its training rows were."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,14 @@ from numpy.typing import ArrayLike, NDArray
 from dropac.errors import InputError, did_you_mean
 
 
+def tidy(text: str) -> str:
+    """Text without the differences that a reader cannot see: kinds of space and ways to encode a letter."""
+    return " ".join(unicodedata.normalize("NFKC", text).split())
+
+
 def column_name(written: object) -> str:
     """The one spelling of a column's name: lower case, with underscores for spaces and dots."""
-    return re.sub(r"[\s.]+", "_", str(written).strip()).lower()
+    return re.sub(r"[\s.]+", "_", tidy(str(written))).lower()
 
 
 def column_key(name: object) -> str:
@@ -26,7 +32,7 @@ def label_key(label: object) -> str:
     """What categories and action labels are matched by: 3, 3.0 and "3" agree, as do "Red" and "red"."""
     if isinstance(label, float) and label.is_integer():
         label = int(label)
-    return str(label).strip().casefold()
+    return tidy(str(label)).casefold()
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,7 @@ def _frame_column(column: Any) -> NDArray[Any]:
 
 def _plain(cell: Any) -> Any:
     if isinstance(cell, bytes):
-        return cell.decode()
+        return cell.decode(errors="backslashreplace")
     return None if isinstance(cell, float) and math.isnan(cell) else cell
 
 

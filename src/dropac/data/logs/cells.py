@@ -11,8 +11,8 @@ _FLAGS = {**TRUTH_WORDS, "1": 1, "0": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "t":
 _LARGEST = float(np.finfo(np.float32).max)
 
 NEEDS_NUMBER = (
-    "It must be a finite number, with no unit or thousands separator. If the file's decimal mark was "
-    "mistaken, give --decimal."
+    "It must be a finite number, such as -1234.5, with no unit or thousands separator. If the file's "
+    "decimal mark was mistaken, give --decimal."
 )
 NEEDS_VALUE = "Fill it in, or leave out its episode."
 
@@ -63,7 +63,7 @@ def categories(table: Table, name: str) -> Text:
     text = sorted_text(table, name)
     first_spelling: dict[str, str] = {}
     for code, label in enumerate(text.labels):
-        other = first_spelling.setdefault(label_key(label), label)
+        other = first_spelling.setdefault(label_key(label).rstrip("."), label)
         if other != label:
             remedy = f"Other rows hold {other!r}. Spell one thing one way, and two things apart."
             table.refuse(name, text.codes == code, remedy)

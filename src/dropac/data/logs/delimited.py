@@ -17,7 +17,7 @@ from dropac.errors import InputError
 from dropac.inference.schema import column_name
 
 _SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 50
+_HEAD = slice(0, 50)
 _GROUPED = r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*"
 
 
@@ -30,6 +30,8 @@ class Record:
 
 
 class DelimitedTable(SqlTable):
+    """Reads, and edits, the copy that `plain_text` made."""
+
     def __init__(self, connection: Connection, path: Path, options: ReadOptions) -> None:
         self._path = path
         self._decimal = options.decimal
@@ -37,6 +39,7 @@ class DelimitedTable(SqlTable):
         if above:
             self.notes = (f"Rows above the header, which is row {self._header.line}, are not read.",)
         names = [column_name(cell) or f"unnamed_{at}" for at, cell in enumerate(self._header.cells)]
+        _remove_quotes(path, self._header.last_line)
         relation = connection.read_csv(
             literal_path(path),
             auto_detect=False,
@@ -91,8 +94,7 @@ class DelimitedTable(SqlTable):
         return bool(self.relation.filter(f"list_bool_or([{', '.join(tests)}])").limit(1).fetchall())
 
     def _body(self, strict: bool = False) -> Iterator[Record]:
-        records = _records(self._path, self._separator, strict, skip=self._header.last_line)
-        return (record for record in records if record.cells)
+        return _records(self._path, self._separator, slice(self._header.last_line, None), strict)
 
     def _refuse_broken_row(self) -> None:
         for record in self._body(strict=True):
@@ -109,16 +111,17 @@ class DelimitedTable(SqlTable):
                 )
 
 
-def _records(path: Path, separator: str, strict: bool = False, skip: int = 0) -> Iterator[Record]:
+def _records(path: Path, separator: str, lines: slice, strict: bool = False) -> Iterator[Record]:
+    """The rows in these lines that are not empty."""
     with path.open(encoding="utf-8", newline="") as file:
-        reader = csv.reader(
-            islice(file, skip, None), delimiter=separator, skipinitialspace=True, strict=strict
-        )
-        line = skip + 1
+        part = islice(file, lines.start, lines.stop)
+        reader = csv.reader(part, delimiter=separator, skipinitialspace=True, strict=strict)
+        line = lines.start + 1
         try:
             for cells in reader:
-                yield Record(line, skip + reader.line_num, cells)
-                line = skip + reader.line_num + 1
+                if cells:
+                    yield Record(line, lines.start + reader.line_num, cells)
+                line = lines.start + reader.line_num + 1
         except csv.Error as error:
             raise InputError(f"Row {line} is not valid CSV: {error}. Check its quotes.") from error
 
@@ -129,10 +132,7 @@ def _find_header(path: Path, reward_names: tuple[str, ...]) -> tuple[str, Record
     The header is the widest of the first rows that names the reward. Failing that it is the widest of
     them all, which then serves to tell the user what columns there are.
     """
-    heads = {
-        separator: [row for row in islice(_records(path, separator), _HEADER_WITHIN) if row.cells]
-        for separator in _SEPARATORS
-    }
+    heads = {separator: list(_records(path, separator, _HEAD)) for separator in _SEPARATORS}
     candidates = [(separator, row) for separator, rows in heads.items() for row in rows]
     if not candidates:
         raise InputError("The log is empty. Give one with a header and a row for each step.")
@@ -146,6 +146,14 @@ def _find_header(path: Path, reward_names: tuple[str, ...]) -> tuple[str, Record
         ):
             raise InputError(f"Row {row.line} holds data, but the header is row {header.line}. Put it first.")
     return separator, header, above
+
+
+def _remove_quotes(path: Path, lines: int) -> None:
+    """DuckDB skips rows, not lines, so a line break quoted in a title would cost a row of data."""
+    with path.open("r+b") as file:
+        head = b"".join(islice(file, lines))
+        file.seek(0)
+        file.write(head.replace(b'"', b" "))
 
 
 def _is_word(cell: str) -> bool:

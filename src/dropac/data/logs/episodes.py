@@ -163,12 +163,9 @@ def _endings(marks: dict[str, Mask], lengths: Indices, options: ReadOptions) -> 
             "--ends truncated if they were cut short, or --time-limit N if those of N steps were cut "
             "short; or name its flags, as in --column terminated=NAME."
         )
-    ended = none if "terminated" in marks else unsaid
-    if "done" in marks:
-        ended = unsaid & marks["done"]
-    elif not marks:
-        return ended, ()
-    kinds = {"terminated": ended & ~marks.get("done", none), "truncated": unsaid & ~ended}
+    ended = none if "terminated" in marks else unsaid & marks.get("done", ~none)
+    unflagged = unsaid & ~marks.get("done", none) if marks else none
+    kinds = {"terminated": unflagged & ended, "truncated": unflagged & ~ended}
     notes = tuple(
         f"Episodes with no flag on their last row, taken as {kind}: {marked.sum():,}."
         for kind, marked in kinds.items()

@@ -25,5 +25,5 @@ def unescape(text: str) -> str:
 
 def _needs_escape(text: str) -> bool:
     # Apostrophes are looked through, so that text which only seems escaped survives too.
-    bare = text.lstrip("'")
+    bare = text.lstrip("' \t\r\n")
     return bare.startswith(("=", "+", "-", "@")) or looks_like_number(bare)

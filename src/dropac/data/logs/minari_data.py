@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,24 +29,32 @@ def find_minari_folder(source: Path) -> Path | None:
 
 def read_minari_folder(folder: Path, options: ReadOptions) -> Log:
     storages = import_extra("minari.dataset.minari_storage", "minari", _PURPOSE).MinariStorage
-    try:
+    with _explained(folder):
         metadata = storages.read_raw_metadata(folder)
         # Without them Minari would import and build the environment that the file names.
         if not all(isinstance(metadata.get(key), str) for key in ("observation_space", "action_space")):
             raise InputError(f"{folder} does not state its spaces. Save it again with a current Minari.")
         check_size(max(metadata["total_steps"], metadata["total_episodes"]))
         return _read(storages.read(folder), range(metadata["total_episodes"]), options)
+
+
+def read_minari_dataset(dataset: Any, options: ReadOptions) -> Log:
+    check_size(dataset.total_steps)
+    with _explained(dataset.storage.data_path):
+        return _read(dataset.storage, dataset.episode_indices, options)
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    """Minari reports a damaged dataset with whichever error it first runs into."""
+    try:
+        yield
     except InputError:
         raise
     except ImportError as error:
         raise missing_extra(_PURPOSE, "minari") from error
     except (AssertionError, AttributeError, KeyError, NotImplementedError, TypeError, ValueError) as error:
-        raise InputError(f"{folder} is not a whole Minari dataset ({error!r}). Copy it again.") from error
-
-
-def read_minari_dataset(dataset: Any, options: ReadOptions) -> Log:
-    check_size(dataset.total_steps)
-    return _read(dataset.storage, dataset.episode_indices, options)
+        raise InputError(f"Minari cannot read {folder} ({error!r}). Copy or save it again.") from error
 
 
 def _read(storage: Any, indices: Iterable[int], options: ReadOptions) -> Log:

@@ -1,12 +1,16 @@
 """Parquet and JSON, whose nested fields become flat columns: `obs.pos[1]` is `obs_pos_1`."""
 
+import json
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import duckdb
+
 from dropac.data.logs.limits import MAX_COLUMNS, check_size
 from dropac.data.logs.sql import Connection, Relation, SqlTable, literal_path
+from dropac.errors import InputError
 from dropac.inference.schema import column_name
 
 _NUMERIC = {"boolean", "tinyint", "smallint", "integer", "bigint", "float", "double"}
@@ -35,18 +39,39 @@ class JsonTable(NestedTable):
 
     def __init__(self, connection: Connection, path: Path) -> None:
         self._path = path
-        with path.open(encoding="utf-8") as file:
-            self._is_array = file.read(4096).lstrip().startswith("[")
+        _, first = next(self._lines(), (0, ""))
+        if not first:
+            raise InputError("The log is empty. Give one with a line for each step.")
+        self._is_array = first.startswith("[")
         layout = "array" if self._is_array else "newline_delimited"
-        connection.execute(_READ_JSON, {"path": literal_path(path), "format": layout})
+        try:
+            connection.execute(_READ_JSON, {"path": literal_path(path), "format": layout})
+        except (duckdb.InvalidInputException, duckdb.BinderException):
+            if not self._is_array:
+                self._refuse_broken_line()
+            raise
         super().__init__(connection.table("records"))
 
     def place(self, row: int) -> str:
         if self._is_array:
             return super().place(row)
+        return f"Row {next(islice(self._lines(), row, None))[0]}"
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
         with self._path.open(encoding="utf-8") as file:
-            filled = (number for number, line in enumerate(file, 1) if line.strip())
-            return f"Row {next(islice(filled, row, None))}"
+            yield from ((number, line.strip()) for number, line in enumerate(file, 1) if line.strip())
+
+    def _refuse_broken_line(self) -> None:
+        remedy = "Put one JSON object on each line."
+        for number, line in self._lines():
+            try:
+                record = json.loads(line, object_pairs_hook=tuple)
+            except json.JSONDecodeError as error:
+                raise InputError(f"Row {number}, character {error.colno}: {error.msg}. {remedy}") from error
+            if not isinstance(record, tuple):
+                raise InputError(f"Row {number} holds {line[:60]!r}. {remedy}")
+            if len(dict(record)) < len(record):
+                raise InputError(f"Row {number} has two fields of one name. Rename or remove one.")
 
 
 def parquet_table(connection: Connection, path: Path) -> NestedTable:

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from dropac.data.logs.limits import check_size, check_text_size
-from dropac.data.logs.sql import Connection, literal_path
+from dropac.data.logs.sql import Connection
+from dropac.data.logs.zstd import zstd_lines
 from dropac.errors import InputError
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -50,22 +51,9 @@ def _checked(blocks: Iterator[str]) -> Iterator[str]:
 def _blocks(connection: Connection, path: Path) -> Iterator[str]:
     """Runs of whole lines."""
     if path.suffix.lower() == ".zst":
-        yield from _zstd_blocks(connection, path)
+        yield from zstd_lines(connection, path)
         return
     with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig") as file:
         while block := file.read(_BLOCK):
             block += file.readline(_BLOCK)
             yield block if block.endswith("\n") or len(block) >= 2 * _BLOCK else f"{block}\n"
-
-
-def _zstd_blocks(connection: Connection, path: Path) -> Iterator[str]:
-    """Python has no Zstandard before 3.14, so DuckDB unpacks it, as a table of whole lines."""
-    lines = connection.execute(
-        """SELECT coalesce(line, '') FROM read_csv(
-            ?, columns = {line: 'VARCHAR'}, header = false, auto_detect = false, delim = e'\\x01',
-            quote = '', escape = '', comment = '', compression = 'zstd', hive_partitioning = false
-        )""",
-        [literal_path(path)],
-    )
-    while rows := lines.fetchmany(10_000):
-        yield "".join(f"{line}\n" for (line,) in rows)

@@ -140,7 +140,8 @@ def _observation_columns(names: Sequence[str], free: list[str], options: ReadOpt
     for glob in options.obs:
         # A pattern passes over the reward and the like; a full name, such as `step`, does not.
         matches = _matches("--obs", glob, names if column_name(glob) in names else free)
-        chosen += [name for name in matches if name.removeprefix("next_") not in set(matches) - {name}]
+        partners = {f"next_{name}" for name in matches}
+        chosen += [name for name in matches if name not in partners]
     if len(set(map(column_key, chosen))) < len(set(chosen)):
         raise InputError("--obs takes a column both with and without the prefix 'obs_'. Rename one of them.")
     return {name: name for name in chosen}

@@ -1,7 +1,7 @@
 """What every source is turned into: flat columns that can be read as numbers or as text."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dropac.errors import InputError
+from dropac.inference.schema import tidy
 
 TRUTH_WORDS = {"true": 1, "false": 0}
 
@@ -22,10 +23,9 @@ class Text:
 
     @classmethod
     def of(cls, cells: Sequence[Any]) -> "Text":
-        code_of: dict[str, int] = {}
-        texts = ("" if cell is None else str(cell).strip() for cell in cells)
-        codes = np.fromiter((code_of.setdefault(text, len(code_of)) for text in texts), np.int64, len(cells))
-        return cls(list(code_of), codes)
+        written, codes = _factorise("" if cell is None else str(cell) for cell in cells)
+        labels, merged = _factorise(map(tidy, written))
+        return cls(labels, merged[codes])
 
     def rows_where(self, marks: Sequence[object]) -> NDArray[np.bool_]:
         """Spreads one mark for each label over the rows."""
@@ -64,3 +64,9 @@ class Table(ABC):
         cell = text.labels[text.codes[row]]
         content = f"holds {cell[:60]!r}" if cell else "is empty"
         return InputError(f"{self.place(row)}, column {name!r}, {content}. {remedy}")
+
+
+def _factorise(texts: Iterable[str]) -> tuple[list[str], NDArray[np.int64]]:
+    code_of: dict[str, int] = {}
+    codes = np.fromiter((code_of.setdefault(text, len(code_of)) for text in texts), np.int64)
+    return list(code_of), codes
