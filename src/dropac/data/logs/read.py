@@ -81,7 +81,7 @@ def _read_path(source: str | os.PathLike[str], options: ReadOptions) -> Log:
                 return assemble(table, options)
         if folder := find_minari_folder(path):
             return read_minari_folder(folder, options)
-    except (OSError, duckdb.Error) as error:
+    except (OSError, RecursionError, duckdb.Error) as error:
         reason = str(error).splitlines()[0].rstrip(". ")
         raise InputError(
             f"Cannot read {path}: {reason}. Check that it is whole and rightly named."

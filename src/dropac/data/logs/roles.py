@@ -196,5 +196,5 @@ def _missing(role: str, names: Sequence[str], options: ReadOptions) -> InputErro
     wanted = column_name(options.columns.get(role) or role)
     return InputError(
         f"The log has no column {wanted!r}.{did_you_mean(wanted, names)} Give --column {role}=NAME, "
-        f"with one of: {listed(names)}."
+        f"with one of: {listed(names) or 'none is left'}."
     )
