@@ -37,9 +37,7 @@ def make_log(path: Path, rows: int) -> None:
 
 def peak_megabytes() -> float:
     # macOS counts bytes, and Linux kilobytes.
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e6 if sys.platform == "darwin" else 1e6 / 1024
-    )
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
 def measure(path: Path) -> tuple[int, float, float]:

@@ -1,1 +1,45 @@
-"""Doubly robust actor-critic for noisy rewards and off-policy data."""
+"""Doubly robust actor-critic for noisy rewards and off-policy data.
+
+Names are imported when first used, so that `dropac.load` and `dropac --help` never wait for JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dropac.agents.agent import DDPG as DDPG
+    from dropac.agents.agent import SAC as SAC
+    from dropac.agents.agent import TD3 as TD3
+    from dropac.agents.agent import resume as resume
+    from dropac.envs import noise as noise
+    from dropac.errors import DropacError as DropacError
+    from dropac.inference.export import export_onnx as export_onnx
+    from dropac.inference.policy import Policy as Policy
+    from dropac.inference.policy import load as load
+    from dropac.learner import targets as targets
+
+__version__ = "0.1.0"
+
+_MODULES = {"noise": "envs.noise", "targets": "learner.targets"}
+_HOMES = {
+    "DDPG": "agents.agent",
+    "SAC": "agents.agent",
+    "TD3": "agents.agent",
+    "resume": "agents.agent",
+    "DropacError": "errors",
+    "export_onnx": "inference.export",
+    "Policy": "inference.policy",
+    "load": "inference.policy",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"dropac.{_MODULES[name]}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"dropac.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'dropac' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, *_MODULES])

@@ -25,9 +25,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 def missing_extra(purpose: str, extra: str) -> InputError:
-    return InputError(
-        f"{purpose} needs the {extra!r} extra. In dropac's source folder, run: pip install '.[{extra}]'"
-    )
+    return InputError(f"{purpose} needs the {extra!r} extra. In dropac's source folder, run: pip install '.[{extra}]'")
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

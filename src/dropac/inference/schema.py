@@ -126,8 +126,7 @@ class LogSchema:
     def to_json(self) -> dict[str, Any]:
         return {
             "observation_columns": [
-                {"name": column.name, "categories": _list(column.categories)}
-                for column in self.observation_columns
+                {"name": column.name, "categories": _list(column.categories)} for column in self.observation_columns
             ],
             "action_columns": list(self.action_columns),
             "action_labels": _list(self.action_labels),

@@ -46,9 +46,7 @@ def read_actions(table: Table, roles: Roles, kind: str | None) -> Actions:
     return _discrete(name, codes, tuple(labels), kind)
 
 
-def read_log_propensities(
-    table: Table, columns: dict[str, str], discrete: bool
-) -> NDArray[np.float64] | None:
+def read_log_propensities(table: Table, columns: dict[str, str], discrete: bool) -> NDArray[np.float64] | None:
     logs = None
     if name := columns.get("action_prob"):
         probabilities = finite_numbers(table, name)
@@ -89,14 +87,10 @@ def _from_several_columns(table: Table, columns: dict[str, str], kind: str | Non
     suffixes = list(columns) if numbered else sorted(columns)
     names = [columns[suffix] for suffix in suffixes]
     # Sparse one-hot fields leave out their zeros.
-    cells = np.stack(
-        [np.nan_to_num(finite_numbers(table, name, may_be_empty=True)) for name in names], axis=1
-    )
+    cells = np.stack([np.nan_to_num(finite_numbers(table, name, may_be_empty=True)) for name in names], axis=1)
     one_hot = ((cells == 1).sum(axis=1) == 1) & ((cells != 0).sum(axis=1) == 1)
     if one_hot.all():
-        return _discrete(
-            names[0], cells.argmax(axis=1), tuple(map(int if numbered else str, suffixes)), "discrete"
-        )
+        return _discrete(names[0], cells.argmax(axis=1), tuple(map(int if numbered else str, suffixes)), "discrete")
     unclear = all_whole(cells) and (one_hot.mean() > 0.9 or not _has_decimals(table, names[0]))
     if kind == "discrete" or unclear:
         raise InputError(

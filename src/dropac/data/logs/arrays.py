@@ -83,9 +83,7 @@ def npz_table(path: Path) -> Iterator[Table]:
     except InputError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(
-            f"Cannot read {path}: {error}. Save arrays of numbers or text with np.savez."
-        ) from error
+        raise InputError(f"Cannot read {path}: {error}. Save arrays of numbers or text with np.savez.") from error
 
 
 @contextmanager

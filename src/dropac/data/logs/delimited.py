@@ -100,11 +100,7 @@ class DelimitedTable(SqlTable):
         for record in self._body(strict=True):
             cells, width = len(record.cells), len(self.names)
             if cells < width or any(record.cells[width:]):
-                where = (
-                    f"ends before column {self.names[cells]!r}"
-                    if cells < width
-                    else "goes past the last column"
-                )
+                where = f"ends before column {self.names[cells]!r}" if cells < width else "goes past the last column"
                 raise InputError(
                     f"Row {record.line} {where}: it has {cells} cells, and the header has {width}. Remove "
                     f"rows that are not steps, and put quotes around cells that hold {self._separator!r}."
@@ -140,10 +136,7 @@ def _find_header(path: Path, reward_names: tuple[str, ...]) -> tuple[str, Record
     separator, header = max(named or candidates, key=lambda pair: sum(map(_is_word, pair[1].cells)))
     above = [row for row in heads[separator] if row.line < header.line]
     for row in above if named else ():
-        if (
-            len(row.cells) == len(header.cells)
-            and sum(map(looks_like_number, row.cells)) > len(row.cells) / 2
-        ):
+        if len(row.cells) == len(header.cells) and sum(map(looks_like_number, row.cells)) > len(row.cells) / 2:
             raise InputError(f"Row {row.line} holds data, but the header is row {header.line}. Put it first.")
     return separator, header, above
 

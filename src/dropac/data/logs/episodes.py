@@ -44,9 +44,7 @@ def find_episodes(table: Table, rows: int, columns: dict[str, str], options: Rea
     times = _times(table, columns)
     order = _order(rows, codes, times, "step" in columns)
     marks: dict[str, Mask] = {
-        role: flags(table, columns[role])[order]
-        for role in ("terminated", "truncated", "done")
-        if role in columns
+        role: flags(table, columns[role])[order] for role in ("terminated", "truncated", "done") if role in columns
     }
     if codes is not None:
         last = np.append(np.diff(codes[order]) != 0, True)
@@ -58,12 +56,8 @@ def find_episodes(table: Table, rows: int, columns: dict[str, str], options: Rea
     starts = np.concatenate([[0], np.flatnonzero(last) + 1])
     notes = () if times is None else _check_times(table, columns, times[order], order, last)
     _check_lengths(table, order, starts, options.time_limit)
-    terminated, how = _endings(
-        {role: marked[last] for role, marked in marks.items()}, np.diff(starts), options
-    )
-    return Episodes(
-        order, starts, np.arange(len(starts) - 1) if ids is None else ids, terminated, notes + how
-    )
+    terminated, how = _endings({role: marked[last] for role, marked in marks.items()}, np.diff(starts), options)
+    return Episodes(order, starts, np.arange(len(starts) - 1) if ids is None else ids, terminated, notes + how)
 
 
 def _episode_codes(table: Table, name: str) -> tuple[NDArray[Any], Indices]:

@@ -96,9 +96,7 @@ def _children(relation: Relation, expression: str, kind: Any) -> list[tuple[obje
         return [(at, f"{expression}[{at + 1}]", kind.children[0][1]) for at in range(length)]
     if kind.id == "map":
         keys = f"CAST(map_keys({expression}) AS VARCHAR[])"
-        found = (
-            relation.project(f"unnest({keys}) AS k").distinct().order("k").limit(MAX_COLUMNS + 1).fetchall()
-        )
+        found = relation.project(f"unnest({keys}) AS k").distinct().order("k").limit(MAX_COLUMNS + 1).fetchall()
         # In hexadecimal, a key cannot end the string that holds it.
         value = f"map_values({expression})[list_position({keys}, decode(from_hex('%s')))]"
         return [(key, value % key.encode().hex(), kind.children[1][1]) for (key,) in found]

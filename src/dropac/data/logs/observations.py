@@ -61,9 +61,7 @@ def _column(table: Table, roles: Roles, feature: str, rows: int) -> Column:
     return Column(feature, tuple(sorted(labels)))
 
 
-def _features(
-    table: Table, columns: tuple[Column, ...], names: dict[str, str], order: NDArray[np.int64]
-) -> Features:
+def _features(table: Table, columns: tuple[Column, ...], names: dict[str, str], order: NDArray[np.int64]) -> Features:
     features = np.zeros((len(order), sum(column.width for column in columns)), np.float32)
     at = 0
     for column in columns:

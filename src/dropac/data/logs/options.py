@@ -24,9 +24,7 @@ class ReadOptions:
         _check_choice("--ends", self.ends, "terminated", "truncated")
         _check_choice("--actions", self.actions, "discrete", "continuous")
         _check_choice("--decimal", self.decimal, ".", ",")
-        if self.time_limit is not None and not (
-            isinstance(self.time_limit, Integral) and self.time_limit > 0
-        ):
+        if self.time_limit is not None and not (isinstance(self.time_limit, Integral) and self.time_limit > 0):
             raise InputError(f"--time-limit is {self.time_limit!r}. Give a whole number of steps, 1 or more.")
         if self.one_step and self.time_limit not in (None, 1):
             raise InputError("--one-step and --time-limit contradict each other. Give one of them.")

@@ -52,9 +52,7 @@ def read_log(
     if isinstance(source, Log):
         return source
     mapped = {column_name(role): name for role, name in (columns or {}).items()}
-    options = ReadOptions(
-        mapped, _globs(obs), _globs(categorical), one_step, ends, time_limit, actions, decimal
-    )
+    options = ReadOptions(mapped, _globs(obs), _globs(categorical), one_step, ends, time_limit, actions, decimal)
     if isinstance(source, str | os.PathLike):
         return _read_path(source, options)
     if isinstance(source, Mapping):
@@ -64,8 +62,7 @@ def read_log(
     if hasattr(source, "iterate_episodes"):
         return read_minari_dataset(source, options)
     raise InputError(
-        f"A {type(source).__name__} is not a log. Give a path, a mapping of arrays, a data frame or a "
-        "Minari dataset."
+        f"A {type(source).__name__} is not a log. Give a path, a mapping of arrays, a data frame or a Minari dataset."
     )
 
 
@@ -83,14 +80,11 @@ def _read_path(source: str | os.PathLike[str], options: ReadOptions) -> Log:
             return read_minari_folder(folder, options)
     except (OSError, RecursionError, duckdb.Error) as error:
         reason = str(error).splitlines()[0].rstrip(". ")
-        raise InputError(
-            f"Cannot read {path}: {reason}. Check that it is whole and rightly named."
-        ) from error
+        raise InputError(f"Cannot read {path}: {reason}. Check that it is whole and rightly named.") from error
     if path.is_dir():
         raise InputError(f"The folder {path} is not a Minari dataset. Give the log's file.")
     raise InputError(
-        f"There is no file or local Minari dataset {os.fspath(source)!r}. Check the name; "
-        "nothing is downloaded."
+        f"There is no file or local Minari dataset {os.fspath(source)!r}. Check the name; nothing is downloaded."
     )
 
 

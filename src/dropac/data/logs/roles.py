@@ -51,16 +51,12 @@ class Roles:
 def assign_roles(names: Sequence[str], options: ReadOptions) -> Roles:
     for role in options.columns:
         if role not in (known := [*_SINGLE, *_FAMILIES]):
-            raise InputError(
-                f"--column cannot map {role!r}.{did_you_mean(role, known)} It maps {listed(known)}."
-            )
+            raise InputError(f"--column cannot map {role!r}.{did_you_mean(role, known)} It maps {listed(known)}.")
     single = _single_columns(names, options)
     actions = _action_columns([name for name in names if name not in single.values()], options)
     free = [name for name in names if name not in {*single.values(), *actions.values()}]
     observations = _observation_columns(names, free, options)
-    following = _next_columns(
-        [name for name in free if name not in observations.values()], observations, options
-    )
+    following = _next_columns([name for name in free if name not in observations.values()], observations, options)
     categorical = [name for glob in options.categorical for name in _matches("--categorical", glob, names)]
     roles = Roles(single, actions, observations, following, frozenset(categorical))
     counts = Counter(names)

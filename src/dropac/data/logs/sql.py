@@ -38,9 +38,7 @@ def literal_path(path: Path) -> str:
 
 
 class SqlTable(Table):
-    def __init__(
-        self, relation: Relation, fields: Sequence[tuple[str, str]], numeric: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, relation: Relation, fields: Sequence[tuple[str, str]], numeric: Sequence[str] = ()) -> None:
         """`fields` pairs names with expressions; those in `numeric` need no parsing."""
         self.names = [name for name, _ in fields]
         self.relation = relation

@@ -104,10 +104,7 @@ def _actions(log: Log) -> dict[str, NDArray[Any]]:
         return {"action": _cells(list(log.schema.action_labels))[log.actions]}
     # A bare `action` of whole numbers would be read back as discrete.
     names = ["action_0" if name == "action" else name for name in log.schema.action_columns]
-    return {
-        f"action_{name.removeprefix('action_')}": cells
-        for name, cells in zip(names, log.actions.T, strict=True)
-    }
+    return {f"action_{name.removeprefix('action_')}": cells for name, cells in zip(names, log.actions.T, strict=True)}
 
 
 def _cells(labels: list[Any]) -> NDArray[Any]:

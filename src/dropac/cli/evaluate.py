@@ -1,0 +1,97 @@
+"""`dropac evaluate` and `dropac export`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tyro
+
+from dropac.cli.options import Switch, keyword_arguments
+from dropac.cli.output import number, print_result, with_interval
+from dropac.config import Count, Whole, checked
+from dropac.errors import InputError
+
+if TYPE_CHECKING:
+    from dropac.inference.policy import Policy
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """The options of every command that runs a saved policy."""
+
+    policy: tyro.conf.Positional[Path]
+    """A policy file, or a folder that holds exactly one."""
+    env: str | None = None
+    """Unless set, the Gymnasium environment that the policy was trained on. Your own must be named again."""
+    env_kwargs: tuple[str, ...] = ()
+    """Arguments for the environment's constructor, each as NAME=VALUE, on top of those it was trained with."""
+    episodes: int = 10
+    """Episodes to play."""
+    seed: int = 0
+    """Seeds the environment, and any sampling."""
+    noise: str | None = None
+    """Corrupt rewards on purpose, as KIND:LEVEL."""
+    eval_time_limit: int | None = None
+    """Cut episodes after this many steps."""
+    json: Switch = False
+    """Print the result as one JSON object."""
+
+    def environment(self, policy: "Policy", **kwargs: Any) -> Any:
+        from dropac.envs.source import opened_for_evaluation, stored_id
+
+        for name, kind in (("episodes", Count), ("seed", Whole), ("eval_time_limit", Count | None)):
+            checked(name, getattr(self, name), kind)
+        env = self.env or stored_id(policy.env_id)
+        trained_with = policy.config.env_kwargs if env == policy.env_id else {}
+        env_kwargs = trained_with | keyword_arguments(self.env_kwargs) | kwargs
+        return opened_for_evaluation(env, env_kwargs, self.noise, self.eval_time_limit or policy.config.eval_time_limit)
+
+
+@dataclass(frozen=True)
+class Evaluate(Rollouts):
+    """Score a saved policy by running it."""
+
+    stochastic: Switch = False
+    """Sample actions, in place of the deterministic ones."""
+    video: Path | None = None
+    """Record the first episode, as .mp4 or .gif."""
+
+    def run(self, arguments: list[str]) -> None:
+        from dropac.inference.policy import load
+        from dropac.runs.video import recording
+        from dropac.training.rollouts import evaluate
+
+        policy = load(self.policy)
+        rendered = {"render_mode": "rgb_array"} if self.video else {}
+        with self.environment(policy, **rendered) as stepper, recording(self.video, stepper) as watch:
+            result = evaluate(policy, stepper, self.episodes, self.seed, self.stochastic, watch)
+        words = [
+            f"Mean return over {self.episodes} episodes: {with_interval(result['mean'], result['interval'])}",
+            f"With the added noise: {number(result['observed_mean'])}" if self.noise else None,
+            f"Video: {self.video}" if self.video else None,
+        ]
+        print_result(result, words, self.json)
+
+
+@dataclass(frozen=True)
+class Export:
+    """Write a policy as an ONNX model, from raw observations to actions in the environment's units."""
+
+    policy: tyro.conf.Positional[Path]
+    """A policy file, or a folder that holds exactly one."""
+    file: tyro.conf.Positional[Path]
+    """The .onnx file to write."""
+    json: Switch = False
+    """Print the result as one JSON object."""
+
+    def run(self, arguments: list[str]) -> None:
+        from dropac.inference.export import export_onnx
+        from dropac.inference.policy import load
+
+        if self.file.suffix.lower() != ".onnx":
+            raise InputError(f"The file to write must end in .onnx, unlike {self.file}.")
+        policy = load(self.policy)
+        export_onnx(policy, self.file)
+        inputs = [part.name for part in policy.spaces.observations.parts]
+        words = f"Wrote {self.file}. Inputs: {', '.join(inputs)}. Output: action."
+        print_result({"file": str(self.file), "inputs": inputs, "output": "action"}, [words], self.json)

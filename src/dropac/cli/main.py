@@ -1,0 +1,33 @@
+"""The `dropac` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import signal
+import sys
+import warnings
+from typing import Any
+
+import tyro
+
+from dropac import __version__
+from dropac.cli.evaluate import Evaluate, Export
+from dropac.cli.output import show_warnings_plainly
+from dropac.cli.train import Resume, Train
+from dropac.errors import DropacError
+
+Command = Train | Resume | Evaluate | Export
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments == ["--version"]:
+        print(f"dropac {__version__}")
+        return
+    description = "Doubly robust actor-critic, for noisy rewards and off-policy data."
+    try:
+        command: Any = tyro.cli(Command, args=arguments or ["--help"], prog="dropac", description=description)  # type: ignore[call-overload]
+        with warnings.catch_warnings():
+            show_warnings_plainly()
+            command.run(arguments)
+    except (DropacError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

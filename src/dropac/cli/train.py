@@ -1,0 +1,110 @@
+"""`dropac train` and `dropac resume`."""
+
+import itertools
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from dropac.cli.options import Settings, Switch, keyword_arguments, read_toml, typed_flags
+from dropac.config import Config, Count, Whole, checked
+from dropac.errors import InputError
+
+
+@dataclass(frozen=True)
+class Train:
+    """Train a policy in an environment."""
+
+    env: tyro.conf.Positional[Annotated[str | None, tyro.conf.arg(metavar="ENV")]] = None
+    """A Gymnasium id, or module:Id for your own."""
+    steps: int = 100_000
+    """Transitions to learn from."""
+    seeds: Annotated[tuple[int, ...], tyro.conf.arg(aliases=["--seed"])] = (0,)
+    """One run for each, spread across the cores."""
+    out: Path | None = None
+    """The run folder. Unless set, a new one under runs/."""
+    config: Path | None = None
+    """A TOML file of these options, which flags override."""
+    env_kwargs: tuple[str, ...] = ()
+    """Arguments for the environment's constructor, each as NAME=VALUE."""
+    eval_env: str | None = None
+    """The environment to evaluate on, if not a second copy of ENV."""
+    json: Switch = False
+    """Print the result as one JSON object."""
+    settings: Annotated[Settings, tyro.conf.arg(name="")] = field(default_factory=Settings)
+
+    def run(self, arguments: list[str]) -> None:
+        options = self._options(arguments)
+        env, eval_env = (checked(name, options.pop(name, None), str | None) for name in ("env", "eval_env"))
+        if env is None:
+            raise InputError("Name an environment, as in: dropac train Pendulum-v1")
+        steps = checked("steps", options.pop("steps", self.steps), Count)
+        seeds = checked("seeds", options.pop("seeds", self.seeds), tuple[Whole, ...])
+        if len(set(seeds)) < len(seeds):
+            raise InputError("Each seed may be given once only.")
+        out = checked("out", options.pop("out", None), str | None)
+        config = Config.from_options(options)
+
+        from dropac.cli.seeds import finish_runs
+        from dropac.runs.folder import RunFolder
+        from dropac.runs.session import Code, Session
+
+        root = Path(out) if out else _unused_folder(env, config)
+        folders = [RunFolder.vacant(root, seed) for seed in seeds]
+        # Whatever can be refused is refused before a folder exists.
+        session = Session(replace(config, seed=seeds[0]), Code(env, eval_env))
+        session.close()
+        for folder, seed in zip(folders, seeds, strict=True):
+            folder.create(replace(session.manifest(steps), config=replace(config, seed=seed)))
+        finish_runs(root, folders, Code(env, eval_env), {}, None, self.json)
+
+    def _options(self, arguments: list[str]) -> dict[str, Any]:
+        options = read_toml(self.config) if self.config else {}
+        if "seed" in options:
+            options["seeds"] = [options.pop("seed")]
+        flags = typed_flags(self, [re.sub("^--seed(?=$|=)", "--seeds", argument) for argument in arguments])
+        own = {name: value for name, value in flags.items() if name not in ("config", "json", "env_kwargs")}
+        from_file = checked("env_kwargs", options.get("env_kwargs", {}), dict)
+        options |= typed_flags(self.settings, arguments) | own
+        options |= {name: str(value) for name, value in (("env", self.env), ("out", self.out)) if value}
+        return options | {"env_kwargs": from_file | keyword_arguments(self.env_kwargs)}
+
+
+@dataclass(frozen=True)
+class Resume:
+    """Go on with a run that was stopped, or extend one that finished."""
+
+    folder: tyro.conf.Positional[Path]
+    """The run folder, or one seed's folder in it."""
+    env: str | None = None
+    """Your own environment, named again: a saved file never causes an import."""
+    steps: int | None = None
+    """The new total of steps."""
+    eval_env: str | None = None
+    """Your own evaluation environment, named again."""
+    eval_time_limit: int | None = None
+    """Cut evaluation episodes after this many steps."""
+    device: str | None = None
+    """Where the update runs from now on: auto, cpu or cuda."""
+    json: Switch = False
+    """Print the result as one JSON object."""
+
+    def run(self, arguments: list[str]) -> None:
+        steps = checked("steps", self.steps, Count | None)
+
+        from dropac.cli.seeds import finish_runs
+        from dropac.runs.folder import RunFolder
+        from dropac.runs.session import Code
+
+        given = {"eval_time_limit": self.eval_time_limit, "device": self.device}
+        changes = {name: value for name, value in given.items() if value is not None}
+        folders = RunFolder.found_in(self.folder)
+        finish_runs(self.folder, folders, Code(self.env, self.eval_env), changes, steps, self.json)
+
+
+def _unused_folder(env: str, config: Config) -> Path:
+    name = re.sub(r"[^\w.-]", "-", f"{env}-{config.algo}-{config.target}")
+    paths = (Path("runs") / (name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
+    return next(path for path in paths if not path.exists())

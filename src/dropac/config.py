@@ -1,0 +1,229 @@
+"""Every setting of a run: the one schema for Python keywords, flags, TOML files and `config.json`."""
+
+import math
+import numbers
+import types
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal, NamedTuple
+
+from dropac.errors import InputError, did_you_mean
+
+Algo = Literal["sac", "td3", "ddpg"]
+TargetName = Literal["dr", "dr-separate", "peng", "reward-model", "td", "eq3.1", "eq3.2", "custom"]
+
+
+class Rule(NamedTuple):
+    holds: Callable[[float], bool]
+    words: str
+
+
+Count = Annotated[int, Rule(lambda x: x >= 1, "1 or more")]
+Whole = Annotated[int, Rule(lambda x: x >= 0, "0 or more")]
+Positive = Annotated[float, Rule(lambda x: 0 < x < math.inf, "above 0")]
+NonNegative = Annotated[float, Rule(lambda x: 0 <= x < math.inf, "0 or more")]
+Finite = Annotated[float, Rule(math.isfinite, "finite")]
+Fraction = Annotated[float, Rule(lambda x: 0 <= x <= 1, "between 0 and 1")]
+Rate = Annotated[float, Rule(lambda x: 0 < x <= 1, "above 0 and at most 1")]
+Cap = Annotated[float, Rule(lambda x: x > 0, "above 0")]
+
+
+@dataclass(frozen=True)
+class Config:
+    """The defaults shown are those of SAC with `dr`; the algorithm, preset and target change some."""
+
+    algo: Algo = "sac"
+    """The base algorithm."""
+    target: TargetName = "dr"
+    """What the critic regresses on. `custom` stands for a target of your own, given in Python."""
+    preset: Literal["default", "textbook"] = "default"
+    """`textbook` is the plain algorithm: 2x256 units, batch 256, and `td` unless a target is named."""
+    seed: Whole = 0
+    """Seeds every random stream of the run."""
+    noise: str | None = None
+    """Corrupt rewards on purpose, as KIND:LEVEL, such as gaussian:3."""
+    gamma: Fraction = 0.99
+    """The discount."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the environment's constructor."""
+    n_envs: Count = 1
+    """Copies of the environment that feed the learner."""
+
+    window: Count = 4
+    """Consecutive steps in a window, and so the longest trace."""
+    trace_lambda: Fraction = 1.0
+    """λ in the trace coefficient c = λ·min(c_max, ρ)^p."""
+    ratio_power: Fraction = 0.25
+    """p in the trace coefficient. 1 is Retrace; less gives longer traces."""
+    ratio_cap: Cap = 1.0
+    """c_max in the trace coefficient."""
+    eta: Fraction | None = None
+    """Share of the reward model's residual that is kept: 1 is the raw reward. It adapts unless set."""
+    reward_inputs: Literal["transition", "state-action"] = "transition"
+    """What the reward model reads: (s, a, s') or (s, a)."""
+    reward_hidden: tuple[Count, ...] = (64, 64)
+    """Units in each hidden layer of the reward model."""
+    model_batch: Literal["separate", "shared"] = "separate"
+    """Whether the models train on a minibatch of their own or on the critic's."""
+
+    hidden: tuple[Count, ...] = (128, 128)
+    """Units in each hidden layer of the actor and the critics."""
+    n_critics: Count = 2
+    """Critics whose minimum is taken."""
+    normalise_critic: bool = True
+    """RMS-normalise the critics' hidden layers."""
+    normalise_observations: bool = True
+    """Standardise observations by their running mean and standard deviation."""
+    scale_rewards: bool = True
+    """Divide rewards by their running root mean square."""
+
+    batch_size: Count = 128
+    """Rows in a minibatch: a multiple of the window."""
+    learning_rate: Positive = 1e-3
+    """The critic's learning rate."""
+    schedule: str | None = None
+    """Decay every learning rate to zero: linear:UPDATES or cosine:UPDATES."""
+    actor_lr_scale: Positive = 1.0
+    """The actor's learning rate, as a multiple of the critic's."""
+    model_lr_scale: Positive = 0.3
+    """The reward and value models' learning rate, as a multiple of the critic's."""
+    tau: Rate = 0.005
+    """Polyak rate of the target networks, applied at each actor update."""
+    policy_delay: Count = 1
+    """Critic updates for each actor update."""
+    updates_per_step: Positive = 1.0
+    """Critic updates for each transition."""
+    learning_starts: Whole = 2000
+    """Warm-up steps before the first update."""
+    buffer_size: Count = 1_000_000
+    """Transitions that the replay buffer holds."""
+
+    target_entropy: Finite | None = None
+    """SAC: the entropy to hold. Unless set, -1/2 for each action dimension (textbook: -1)."""
+    initial_alpha: Positive = 0.1
+    """SAC: the entropy weight at the start."""
+    exploration_noise: Positive = 0.2
+    """TD3, DDPG: standard deviation of the exploration noise, for actions in [-1, 1]."""
+    target_policy_noise: NonNegative = 0.2
+    """TD3: standard deviation of the noise that smooths the next value."""
+    target_noise_clip: NonNegative = 0.5
+    """TD3: the bound on that noise."""
+    saturation_penalty: NonNegative = 1e-3
+    """TD3, DDPG: weight of the penalty that keeps the actor's tanh from saturating."""
+
+    eval_every: Whole = 10_000
+    """Steps between evaluations; 0 for none."""
+    eval_episodes: Whole = 5
+    """Episodes in each periodic evaluation. With 0, no second environment is ever made."""
+    eval_time_limit: Count | None = None
+    """Cut evaluation episodes after this many steps."""
+    log_every: Count = 1000
+    """Steps between records of the learner's metrics."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints. Unless set: every 30 s, or less often if saving would cost over 1%."""
+    tensorboard: bool = False
+    """Also write the metrics for TensorBoard, into the run folder."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the update runs. `auto` is JAX's default device."""
+
+    def __post_init__(self) -> None:
+        for name, kind in _KINDS.items():
+            object.__setattr__(self, name, checked(name, getattr(self, name), kind))
+        if self.batch_size % self.window:
+            raise InputError(
+                f"batch_size ({self.batch_size}) must be a multiple of window ({self.window}): "
+                f"try {math.ceil(self.batch_size / self.window) * self.window}."
+            )
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "Config":
+        """The user's options on top of those that their algorithm, preset and target imply."""
+        for name in options.keys() - _KINDS.keys():
+            raise InputError(f"Unknown option {name!r}.{did_you_mean(name, _KINDS)}")
+        algo, preset = (checked(n, options.get(n, getattr(cls, n)), _KINDS[n]) for n in ("algo", "preset"))
+        implied = _ALGOS[algo] | (_TEXTBOOK if preset == "textbook" else {})
+        target = checked("target", options.get("target", implied.get("target", cls.target)), TargetName)
+        settings = implied | _TARGETS.get(target, {}) | dict(options)
+        window = checked("window", settings.get("window", cls.window), Count)
+        if "batch_size" not in options:
+            settings["batch_size"] = math.ceil(settings.get("batch_size", cls.batch_size) / window) * window
+        return cls(**settings)
+
+    def resumed_with(self, changes: Mapping[str, Any]) -> "Config":
+        changed = Config.from_options(vars(self) | dict(changes))
+        for name in changes.keys() - _CHANGEABLE_ON_RESUME:
+            if getattr(changed, name) != getattr(self, name):
+                raise InputError(f"A resumed run keeps its {name}. To change it, load the policy into a new run.")
+        return changed
+
+
+_KINDS: dict[str, Any] = {f.name: f.type for f in fields(Config)}
+_CHANGEABLE_ON_RESUME = {"checkpoint_every", "device", "eval_episodes", "eval_time_limit", "tensorboard"}
+
+_ALGOS: dict[str, dict[str, Any]] = {
+    "sac": {},
+    "td3": {"policy_delay": 2, "tau": 0.01},
+    "ddpg": {"n_critics": 1, "target_policy_noise": 0.0},
+}
+_TEXTBOOK: dict[str, Any] = {
+    "target": "td",
+    "hidden": (256, 256),
+    "batch_size": 256,
+    "learning_rate": 3e-4,
+    "model_lr_scale": 1.0,
+    "tau": 0.005,
+    "learning_starts": 100,
+    "normalise_critic": False,
+    "normalise_observations": False,
+    "scale_rewards": False,
+    "initial_alpha": 1.0,
+    "exploration_noise": 0.1,
+    "saturation_penalty": 0.0,
+}
+# The draft's architecture: R̂(s, a), and three time scales with the models fastest and the actor slowest.
+_DRAFT: dict[str, Any] = {"reward_inputs": "state-action", "model_lr_scale": 2.0, "actor_lr_scale": 0.5}
+# A one-step target gains nothing from consecutive rows, so it gets independent ones.
+_TARGETS: dict[str, dict[str, Any]] = {
+    "dr-separate": _DRAFT,
+    "peng": {"trace_lambda": 0.7},
+    "reward-model": {"window": 1},
+    "td": {"window": 1},
+    "eq3.1": _DRAFT | {"window": 1},
+    "eq3.2": _DRAFT | {"window": 1},
+}
+_ACCEPTED: dict[type, tuple[Any, str]] = {
+    int: (numbers.Real, "a whole number"),
+    float: (numbers.Real, "a number"),
+    bool: (bool, "true or false"),
+    str: (str, "text"),
+    dict: (Mapping, "a table of names and values"),
+    tuple: (list | tuple, "a list"),
+}
+
+
+def checked(name: str, value: Any, kind: Any) -> Any:
+    """`value` as the annotated type `kind`, or an error that names the option."""
+    origin, parts = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return None if value is None else checked(name, value, parts[0])
+    if origin is Annotated:
+        value, rule = checked(name, value, parts[0]), parts[1]
+        _require(rule.holds(value), name, rule.words, value)
+        return value
+    if origin is Literal:
+        _require(value in parts, name, f"one of {', '.join(parts)}", value)
+        return value
+    accepted, words = _ACCEPTED[origin]
+    _require(isinstance(value, accepted) and isinstance(value, bool) == (origin is bool), name, words, value)
+    if origin is int:
+        _require(float(value).is_integer(), name, words, value)
+    if origin is tuple:
+        _require(len(value) > 0, name, "a list of one or more", value)
+        return tuple(checked(name, item, parts[0]) for item in value)
+    return origin(value)
+
+
+def _require(holds: bool, name: str, words: str, value: Any) -> None:
+    if not holds:
+        raise InputError(f"{name} must be {words}, not {value!r}.")

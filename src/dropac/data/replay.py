@@ -1,0 +1,98 @@
+"""The replay buffer: a ring of rows for each environment's stream, sampled in windows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+
+from dropac.data.rows import RowLayout
+from dropac.errors import InputError
+
+
+def require_memory(layout: RowLayout, rows: int) -> None:
+    needed, available = rows * layout.width * 4, psutil.virtual_memory().available
+    if needed > available:
+        raise InputError(
+            f"A buffer of {rows:,} transitions needs {needed / 1e9:,.1f} GB of memory, and "
+            f"{available / 1e9:.1f} GB is free. Lower buffer_size, to {rows * available // needed // 2:,} or so."
+        )
+
+
+class Replay:
+    def __init__(self, layout: RowLayout, capacities: Sequence[int]) -> None:
+        require_memory(layout, sum(capacities))
+        self.layout = layout
+        self.capacities = list(capacities)
+        self.offsets = np.cumsum([0, *capacities[:-1]])
+        self.added = [0] * len(capacities)
+        # The system gives these pages out only as they are written, so unused capacity costs nothing.
+        self.rows = np.zeros((sum(capacities), layout.width), np.float32)
+
+    @classmethod
+    def blank(cls, layout: RowLayout) -> "Replay":
+        """One row of zeros, to give samples their shapes before there is data."""
+        replay = cls(layout, [1])
+        replay.added = [1]
+        return replay
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.minimum(self.added, self.capacities)
+
+    def add(
+        self,
+        stream: int,
+        observation: np.ndarray,
+        action: np.ndarray,
+        log_mu: float,
+        reward: float,
+        next_observation: np.ndarray,
+        terminated: bool,
+        first: bool,
+    ) -> None:
+        """Appends a step. `first` says that it does not follow on from the stream's last row."""
+        at, offset = self.layout.columns, self.offsets[stream]
+        added, capacity = self.added[stream], self.capacities[stream]
+        if not first:
+            previous = self.rows[offset + (added - 1) % capacity]
+            previous[at.continues], previous[at.next_action], previous[at.next_log_mu] = 1, action, log_mu
+        row = self.rows[offset + added % capacity]
+        row[at.observation], row[at.next_observation], row[at.action] = observation, next_observation, action
+        row[at.log_mu], row[at.reward], row[at.terminated] = log_mu, reward, terminated
+        row[at.continues :] = 0
+        self.added[stream] += 1
+
+    def sample(self, rng: np.random.Generator, batches: int, window: int, windows: int) -> np.ndarray:
+        """A fresh array [batches, window, windows, width] in which every stored row is equally likely.
+
+        A window may run over an episode's end or the ring's head; `continues` is 0 there.
+        """
+        sizes = self.sizes
+        ends = np.cumsum(sizes)
+        position = rng.integers(ends[-1], size=(batches, 1, windows))
+        stream = np.searchsorted(ends, position, side="right")
+        within = (position - (ends - sizes)[stream] + np.arange(window)[:, None]) % sizes[stream]
+        return self.rows.take(self.offsets[stream] + within, axis=0)
+
+    def since(self, added: Sequence[int]) -> np.ndarray:
+        """The rows still held of those that came after `added` in each stream, stream by stream in order."""
+        indices = [
+            offset + np.arange(max(then, now - capacity), now) % capacity
+            for offset, then, now, capacity in zip(self.offsets, added, self.added, self.capacities, strict=True)
+        ]
+        return self.rows.take(np.concatenate(indices), axis=0)
+
+    def to_tree(self) -> dict[str, Any]:
+        held = [self.rows[offset : offset + size] for offset, size in zip(self.offsets, self.sizes, strict=True)]
+        return {"capacities": self.capacities, "added": self.added, "rows": held}
+
+    def restore(self, tree: dict[str, Any]) -> None:
+        if tree["capacities"] != self.capacities:
+            raise InputError(
+                f"This run stepped {len(tree['capacities'])} environments together, but the one given has "
+                f"{len(self.capacities)}. Give it as many as before."
+            )
+        self.added = list(tree["added"])
+        for offset, rows in zip(self.offsets, tree["rows"], strict=True):
+            self.rows[offset : offset + len(rows)] = rows

@@ -1,0 +1,178 @@
+"""Gymnasium wrappers that corrupt rewards on purpose.
+
+Each puts the uncorrupted reward in `info["clean_reward"]`, and draws from a generator of its own, seeded by
+`reset(seed=...)`, so the environment's trajectory is the same with the wrapper and without it.
+"""
+
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+
+from dropac.config import Finite, Fraction, NonNegative, checked
+from dropac.errors import InputError, did_you_mean
+from dropac.maths.streams import Purpose, stream
+
+CLEAN_REWARD = "clean_reward"
+
+
+def as_reward(value: Any) -> float:
+    """The one number in a reward of any numeric type."""
+    if isinstance(value, float):
+        return float(value)
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise InputError(
+            f"The environment's reward must be one number, but it is {value!r} (shape {array.shape}). "
+            "Reduce it to one in the environment or in a wrapper."
+        )
+    return float(array.item())
+
+
+class RewardNoise(gym.Wrapper, ABC):
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.rng = np.random.default_rng()
+        # Stacked wrappers get the same seed, and must not draw the same noise.
+        self.noise_depth: int = env.get_wrapper_attr("noise_depth") + 1 if env.has_wrapper_attr("noise_depth") else 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        if seed is not None:
+            self.rng = stream(seed, Purpose.REWARD_NOISE, self.noise_depth)
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        clean = as_reward(reward)
+        # A fault in the environment must surface, also where the reward would have been replaced.
+        observed = float(self.corrupt(clean, observation)) if math.isfinite(clean) else clean
+        return observation, observed, terminated, truncated, {CLEAN_REWARD: clean} | info
+
+    @abstractmethod
+    def corrupt(self, reward: float, observation: Any) -> float: ...
+
+
+class GaussianNoise(RewardNoise):
+    """Adds independent Gaussian noise."""
+
+    def __init__(self, env: gym.Env, std: float, mean: float = 0.0) -> None:
+        super().__init__(env)
+        self.std, self.mean = _level(std), checked("The noise's mean", mean, Finite)
+
+    def corrupt(self, reward: float, observation: Any) -> float:
+        return reward + self.rng.normal(self.mean, self.std)
+
+
+class HeavyTailedNoise(RewardNoise):
+    """Adds Student's t noise with three degrees of freedom, scaled to the standard deviation `std`."""
+
+    def __init__(self, env: gym.Env, std: float) -> None:
+        super().__init__(env)
+        self.std = _level(std)
+
+    def corrupt(self, reward: float, observation: Any) -> float:
+        return reward + self.std * self.rng.standard_t(3) / math.sqrt(3)
+
+
+class AutocorrelatedNoise(RewardNoise):
+    """Adds stationary first-order autoregressive noise, drawn afresh for each episode."""
+
+    def __init__(self, env: gym.Env, std: float, correlation: float = 0.9) -> None:
+        super().__init__(env)
+        self.std, self.correlation = _level(std), checked("The noise's correlation", correlation, Fraction)
+        self.current = 0.0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        result = super().reset(seed=seed, options=options)
+        self.current = self.rng.normal()
+        return result
+
+    def corrupt(self, reward: float, observation: Any) -> float:
+        self.current = self.correlation * self.current + self.rng.normal(0, math.sqrt(1 - self.correlation**2))
+        return reward + self.std * self.current
+
+
+class StateDependentNoise(RewardNoise):
+    """Adds Gaussian noise of standard deviation `std` · (1 + sin x), x being the sum of the observation."""
+
+    def __init__(self, env: gym.Env, std: float) -> None:
+        super().__init__(env)
+        self.std = _level(std)
+
+    def corrupt(self, reward: float, observation: Any) -> float:
+        total = np.sum(gym.spaces.flatten(self.observation_space, observation))  # type: ignore[arg-type]
+        return reward + self.std * (1 + np.sin(total)) * self.rng.normal()
+
+
+class UniformReplacement(RewardNoise):
+    """With some probability, replaces the reward by a uniform draw."""
+
+    def __init__(self, env: gym.Env, probability: float, low: float = -1.0, high: float = 1.0) -> None:
+        super().__init__(env)
+        self.probability = _probability(probability)
+        self.low, self.high = sorted(checked("The noise's bound", bound, Finite) for bound in (low, high))
+
+    def corrupt(self, reward: float, observation: Any) -> float:
+        return self.rng.uniform(self.low, self.high) if self.rng.random() < self.probability else reward
+
+
+class SignFlip(RewardNoise):
+    """With some probability, negates the reward."""
+
+    def __init__(self, env: gym.Env, probability: float) -> None:
+        super().__init__(env)
+        self.probability = _probability(probability)
+
+    def corrupt(self, reward: float, observation: Any) -> float:
+        return -reward if self.rng.random() < self.probability else reward
+
+
+class RewardDropout(RewardNoise):
+    """With some probability, gives 0 in place of the reward."""
+
+    def __init__(self, env: gym.Env, probability: float) -> None:
+        super().__init__(env)
+        self.probability = _probability(probability)
+
+    def corrupt(self, reward: float, observation: Any) -> float:
+        return 0.0 if self.rng.random() < self.probability else reward
+
+
+KINDS: dict[str, Callable[..., RewardNoise]] = {
+    "gaussian": GaussianNoise,
+    "heavy-tailed": HeavyTailedNoise,
+    "autocorrelated": AutocorrelatedNoise,
+    "state-dependent": StateDependentNoise,
+    "uniform": UniformReplacement,
+    "sign-flip": SignFlip,
+    "dropout": RewardDropout,
+}
+
+
+def with_noise(env: gym.Env, noise: str | None) -> gym.Env:
+    """Wraps `env` as KIND:LEVEL says. Further numbers are the wrapper's further arguments."""
+    if noise is None:
+        return env
+    kind, *levels = noise.split(":")
+    if kind not in KINDS:
+        raise InputError(f"Unknown noise {kind!r}.{did_you_mean(kind, KINDS)} Kinds: {', '.join(KINDS)}.")
+    signature = inspect.signature(KINDS[kind])
+    try:
+        arguments = signature.bind(env, *map(float, levels))
+    except (TypeError, ValueError):
+        level, *optional = (name.upper() for name in list(signature.parameters)[1:])
+        usage = f"{kind}:{level}" + "".join(f"[:{name}]" for name in optional)
+        raise InputError(f"Cannot read the noise {noise!r}. Write {usage}, such as {kind}:0.5.") from None
+    return KINDS[kind](*arguments.args)
+
+
+def _level(std: float) -> float:
+    return checked("The noise's standard deviation", std, NonNegative)
+
+
+def _probability(probability: float) -> float:
+    return checked("The noise's probability", probability, Fraction)

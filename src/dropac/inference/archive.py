@@ -1,0 +1,126 @@
+"""Versioned safetensors files that hold a tree of plain data. Reading one builds data and nothing else."""
+
+import json
+import os
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from dropac.errors import DropacError, InputError
+
+FORMAT_VERSION = 1
+
+
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """`path` keeps its old contents unless the new ones reach the disk whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(partial)
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise DropacError(
+            f"Could not write {path}: {error}. Any earlier version of it is whole. "
+            "Check the folder's free space and permissions."
+        ) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def write_archive(path: Path, kind: str, tree: dict[str, Any]) -> None:
+    arrays: dict[str, np.ndarray] = {}
+    contents = json.dumps(_encode(tree, kind, arrays))
+    header = {"kind": kind, "format_version": FORMAT_VERSION, "checksum": _checksum(contents, arrays)}
+    # One entry, because safetensors writes several in an order that differs from run to run.
+    metadata = {"dropac": json.dumps(header | {"contents": contents})}
+    write_atomically(path, lambda partial: save_file(arrays, partial, metadata))
+
+
+@contextmanager
+def read_archive(path: Path, kind: str) -> Iterator[dict[str, Any]]:
+    """Yields the tree. A part that the caller finds missing or misshapen is reported as damage."""
+    try:
+        with safe_open(path, "numpy") as file:
+            header = json.loads((file.metadata() or {})["dropac"])
+            require_known_version(path, header["format_version"])
+            if header["kind"] != kind:
+                raise InputError(f"{path} is a dropac {header['kind']}, not a {kind}.")
+            arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+        if _checksum(header["contents"], arrays) != header["checksum"]:
+            raise ValueError("its checksum does not match")
+        yield _decode(json.loads(header["contents"]), arrays)
+    except DropacError:
+        raise
+    except (SafetensorError, LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged, or is not a dropac {kind} ({type(error).__name__}: {error}). Use another copy of it."
+        ) from error
+
+
+def require_known_version(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} is from a newer release of dropac: it has format version {version}, "
+            f"and this release reads up to {FORMAT_VERSION}. Upgrade dropac."
+        )
+
+
+def _checksum(contents: str, arrays: dict[str, np.ndarray]) -> int:
+    checksum = zlib.crc32(contents.encode())
+    for name in sorted(arrays):
+        checksum = zlib.crc32(f"{arrays[name].dtype}{arrays[name].shape}".encode(), checksum)
+        checksum = zlib.crc32(arrays[name].reshape(-1).data, checksum)
+    return checksum
+
+
+def _encode(node: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
+    """JSON in which every container is tagged: exact resume needs a tuple or a float32 back as such."""
+    if isinstance(node, np.ndarray | np.generic):
+        while name in arrays:
+            name += "_"
+        # safetensors silently scrambles arrays that are not C-contiguous.
+        arrays[name] = np.asarray(node, order="C")
+        return ["array" if isinstance(node, np.ndarray) else "scalar", name]
+    if isinstance(node, np.random.Generator):
+        return ["generator", node.bit_generator.state]
+    if isinstance(node, dict):
+        return ["dict", [[key, _encode(value, f"{name}.{key}", arrays)] for key, value in node.items()]]
+    if isinstance(node, list | tuple | deque):
+        items = [_encode(item, f"{name}.{index}", arrays) for index, item in enumerate(node)]
+        if isinstance(node, deque):
+            return ["deque", items, node.maxlen]
+        return ["list" if isinstance(node, list) else "tuple", items]
+    if node is None or isinstance(node, bool | int | float | str):
+        return node
+    raise InputError(f"Cannot save {name}: use numbers, text, arrays, lists and dicts, not {type(node)}.")
+
+
+def _decode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
+    match node:
+        case ["array", name]:
+            return arrays[name]
+        case ["scalar", name]:
+            return arrays[name][()]
+        case ["generator", state]:
+            generator = np.random.default_rng(0)
+            generator.bit_generator.state = state
+            return generator
+        case ["dict", items]:
+            return {key: _decode(value, arrays) for key, value in items}
+        case ["list", items]:
+            return [_decode(item, arrays) for item in items]
+        case ["tuple", items]:
+            return tuple(_decode(item, arrays) for item in items)
+        case ["deque", items, limit]:
+            return deque((_decode(item, arrays) for item in items), limit)
+    return node

@@ -1,0 +1,72 @@
+"""Multilayer perceptrons. The same forward pass acts in NumPy and trains in JAX."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from dropac.maths.arrays import Array, namespace
+
+OBSERVATION_CLIP = 10.0
+
+
+class Layer(NamedTuple):
+    weight: Array
+    bias: Array
+
+
+Network: TypeAlias = tuple[Layer, ...]
+
+
+class Normaliser(NamedTuple):
+    mean: Array
+    inverse_spread: Array
+    limit: Array
+
+    @classmethod
+    def identity(cls, size: int) -> "Normaliser":
+        return cls(*(np.full(size, value, np.float32) for value in (0, 1, np.finfo(np.float32).max)))
+
+    @classmethod
+    def standardising(cls, mean: np.ndarray, spread: np.ndarray) -> "Normaliser":
+        return cls(*np.array([mean, 1 / spread, np.full_like(mean, OBSERVATION_CLIP)], np.float32))
+
+    def __call__(self, features: Array) -> Array:
+        xp = namespace(features)
+        return xp.minimum(xp.maximum((features - self.mean) * self.inverse_spread, -self.limit), self.limit)
+
+
+def initial_network(rng: np.random.Generator, sizes: Sequence[int]) -> Network:
+    def layer(inputs: int, outputs: int) -> Layer:
+        values = rng.uniform(-1, 1, (inputs + 1, outputs)).astype(np.float32) * inputs**-0.5
+        return Layer(values[:-1], values[-1])
+
+    return tuple(itertools.starmap(layer, itertools.pairwise(sizes)))
+
+
+def as_network(layers: Iterable[Sequence[Array]]) -> Network:
+    return tuple(Layer(*layer) for layer in layers)
+
+
+def forward(network: Network, x: Array, rms_norm: bool = False) -> Array:
+    """[..., inputs] to [..., outputs], through ReLU hidden layers."""
+    xp = namespace(x)
+    for weight, bias in network[:-1]:
+        x = x.dot(weight) + bias
+        if rms_norm:
+            x = x * (1 / xp.sqrt((x * x).mean(-1, keepdims=True) + 1e-6))
+        x = xp.maximum(x, 0.0)
+    return x.dot(network[-1].weight) + network[-1].bias
+
+
+def action_value(critic: Network, observation: Array, action: Array, rms_norm: bool) -> Array:
+    """Q of [..., features] and [..., actions], as [...]."""
+    return forward(critic, namespace(observation).concatenate([observation, action], -1), rms_norm)[..., 0]
+
+
+def lowest_value(critics: Sequence[Network], observation: Array, action: Array, rms_norm: bool) -> Array:
+    lowest, *others = (action_value(critic, observation, action, rms_norm) for critic in critics)
+    for other in others:
+        lowest = namespace(lowest).minimum(lowest, other)
+    return lowest

@@ -1,0 +1,159 @@
+"""A trained policy, which acts through NumPy alone, and its file."""
+
+import math
+import os
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dropac.config import Config
+from dropac.errors import InputError
+from dropac.inference.actions import BoxActions
+from dropac.inference.archive import read_archive, write_archive
+from dropac.inference.network import Network, Normaliser, as_network, forward, lowest_value
+from dropac.inference.observations import ObservationLayout
+from dropac.maths.distributions import ClippedGaussian, Distribution, SquashedGaussian
+from dropac.maths.streams import Purpose, stream
+
+POLICY_FILE = "policy.safetensors"
+_SUFFIX = ".safetensors"
+
+
+class Spaces(NamedTuple):
+    observations: ObservationLayout
+    actions: BoxActions
+
+    def require_same(self, other: "Spaces") -> None:
+        """Refuses an environment, described by `other`, that a policy for these spaces cannot act in."""
+        if self != other:
+            raise InputError(
+                f"The policy is for {self}, but the environment has {other}. "
+                "Use the environment that it was trained on."
+            )
+
+    def __str__(self) -> str:
+        parts = ", ".join(f"{part.name} of shape {part.shape}" for part in self.observations.parts)
+        return f"{parts} and {self.actions}"
+
+
+def distribution_of(config: Config) -> Distribution:
+    return SquashedGaussian() if config.algo == "sac" else ClippedGaussian(config.exploration_noise)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Policy:
+    config: Config
+    spaces: Spaces
+    normaliser: Normaliser
+    actor: Network
+    critics: tuple[Network, ...]
+    reward_scale: float
+    """What the critics' outputs are multiplied by to be in the reward's units."""
+    steps: int
+    env_id: str | None
+    training: dict[str, Any] = field(default_factory=dict)
+    """Optimisers, models and running statistics, with which `SAC.load` goes on learning."""
+
+    @cached_property
+    def distribution(self) -> Distribution:
+        return distribution_of(self.config)
+
+    @cached_property
+    def _rng(self) -> np.random.Generator:
+        return stream(self.config.seed, Purpose.PREDICTION, self.steps)
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+    ) -> tuple[np.ndarray, Any]:
+        """The action for one observation, or the actions for a batch, in the environment's units.
+
+        `state` and `episode_start` are there for Stable-Baselines3's callers; `state` comes back unchanged.
+        """
+        return self.act(self._features(observation), None if deterministic else self._rng), state
+
+    def act(self, features: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
+        """As `predict`, from encoded observations. It samples if given a generator."""
+        head = self.head(features)
+        if rng is None:
+            return self.spaces.actions.from_unit(self.distribution.mode(head))
+        noise = rng.standard_normal((*head.shape[:-1], self.spaces.actions.size), np.float32)
+        return self.spaces.actions.from_unit(self.distribution.to_unit(self.distribution.sample(head, noise)))
+
+    def head(self, features: np.ndarray) -> np.ndarray:
+        """The actor's output, from which `distribution` gives actions and their densities."""
+        scaled = self.normaliser(features) if self.config.normalise_observations else features
+        return forward(self.actor, scaled)
+
+    def q_value(self, observation: Any, action: Any) -> Any:
+        """The critics' lowest estimate in the reward's own units: a number, or one for each of a batch."""
+        features, unit = self._features(observation), self.spaces.actions.to_unit(action)
+        if features.shape[:-1] != unit.shape[:-1]:
+            raise InputError("q_value needs one action for each observation.")
+        value = lowest_value(self.critics, self.normaliser(features), unit, self.config.normalise_critic)
+        return value * self.reward_scale
+
+    def _features(self, observation: Any) -> np.ndarray:
+        features = self.spaces.observations.encode(observation)
+        # One dot product finds a NaN or an infinity at a third of the cost of `isfinite`.
+        suspect = not math.isfinite(np.vdot(features, features))
+        if suspect and (fault := self.spaces.observations.first_non_finite(features)):
+            raise InputError(f"Cannot act: {fault}.")
+        return features
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes one self-contained file. A name with no extension gets `.safetensors`."""
+        target = Path(path) if Path(path).suffix else Path(f"{Path(path)}{_SUFFIX}")
+        write_archive(target, "policy", self.to_tree())
+        return target
+
+    def to_tree(self) -> dict[str, Any]:
+        return {
+            "config": asdict(self.config),
+            "observations": self.spaces.observations.to_tree(),
+            "actions": self.spaces.actions.to_tree(),
+            "normaliser": self.normaliser,
+            "actor": self.actor,
+            "critics": self.critics,
+            "reward_scale": self.reward_scale,
+            "steps": self.steps,
+            "env_id": self.env_id,
+            "training": self.training,
+        }
+
+    @classmethod
+    def from_tree(cls, tree: dict[str, Any]) -> "Policy":
+        return cls(
+            config=Config(**tree["config"]),
+            spaces=Spaces(ObservationLayout.from_tree(tree["observations"]), BoxActions(**tree["actions"])),
+            normaliser=Normaliser(*tree["normaliser"]),
+            actor=as_network(tree["actor"]),
+            critics=tuple(map(as_network, tree["critics"])),
+            reward_scale=tree["reward_scale"],
+            steps=tree["steps"],
+            env_id=tree["env_id"],
+            training=tree["training"],
+        )
+
+    def __repr__(self) -> str:
+        return f"<Policy: {self.config.algo} with {self.config.target}, {self.steps:,} steps>"
+
+
+def load(path: str | os.PathLike[str]) -> Policy:
+    """Reads a policy file, or the one policy in a run folder."""
+    with read_archive(_policy_file(Path(path)), "policy") as tree:
+        return Policy.from_tree(tree)
+
+
+def _policy_file(path: Path) -> Path:
+    for candidate in (path, Path(f"{path}{_SUFFIX}"), path / POLICY_FILE):
+        if candidate.is_file():
+            return candidate
+    found = sorted(path.glob(f"*/{POLICY_FILE}")) or sorted(path.glob(f"*{_SUFFIX}"))
+    if len(found) > 1:
+        raise InputError(f"{path} holds {len(found)} policies. Name one of them, such as {found[0]}.")
+    if not found:
+        raise InputError(f"There is no policy at {path}. Give a {_SUFFIX} file, or a run folder.")
+    return found[0]

@@ -1,0 +1,76 @@
+"""All that an update changes, and the gradient and Polyak steps that change it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from dropac.errors import InputError
+from dropac.inference.network import Normaliser
+from dropac.maths.arrays import Array
+
+_ADAM = optax.scale_by_adam()
+
+
+class Fitted(NamedTuple):
+    """Parameters under training."""
+
+    params: Any
+    average: Any
+    """Their Polyak average, the target network; None where nothing reads one."""
+    adam: optax.ScaleByAdamState
+
+    @classmethod
+    def initial(cls, params: Any, averaged: bool) -> "Fitted":
+        # In NumPy: each JAX operation outside the update would be a compilation of its own at start-up.
+        first, second = (jax.tree.map(np.zeros_like, params) for _ in range(2))
+        average = jax.tree.map(np.copy, params) if averaged else None
+        return cls(params, average, optax.ScaleByAdamState(np.zeros((), np.int32), first, second))
+
+    def descend(self, gradient: Any, learning_rate: Array) -> "Fitted":
+        direction, adam = _ADAM.update(gradient, self.adam)
+        params = jax.tree.map(lambda value, step: value - learning_rate * step, self.params, direction)
+        return Fitted(params, self.average, adam)  # type: ignore[arg-type]
+
+    def track(self, tau: float) -> "Fitted":
+        if self.average is None:
+            return self
+        return self._replace(average=optax.incremental_update(self.params, self.average, tau))
+
+
+class LearnerState(NamedTuple):
+    actor: Fitted
+    critics: Fitted
+    log_alpha: Fitted | None
+    reward_model: Fitted | None
+    value_model: Fitted | None
+
+
+class Scales(NamedTuple):
+    """What the data so far says about units and noise. It holds still during a block of updates."""
+
+    normaliser: Normaliser
+    reward_mean: Array
+    reward_spread: Array
+    reward_scale: Array
+    """Critics work in units of this much reward."""
+    eta: Array
+
+
+def state_to_tree(state: LearnerState) -> dict[str, np.ndarray]:
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+
+
+def state_from_tree(like: LearnerState, tree: dict[str, np.ndarray]) -> LearnerState:
+    """A model that `tree` lacks keeps its values from `like`, so a loaded policy can change its target."""
+    expected = state_to_tree(like)
+    for name in expected.keys() | tree.keys():
+        optional = name.startswith(("reward_model", "value_model")) and (name in tree) != (name in expected)
+        if not optional and (name not in tree or name not in expected or tree[name].shape != expected[name].shape):
+            raise InputError(f"These settings change the saved networks ({name}). Keep their sizes as they were.")
+    return jax.tree.map_with_path(lambda path, leaf: tree.get(_name(path), leaf), like)
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")

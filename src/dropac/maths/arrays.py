@@ -1,0 +1,18 @@
+"""What lets one function serve NumPy and JAX."""
+
+import importlib
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy or a JAX array."""
+
+
+def namespace(array: Array) -> Any:
+    return array.__array_namespace__()
+
+
+def special(array: Array) -> Any:
+    """SciPy's special functions for this kind of array, imported late because acting needs none."""
+    return importlib.import_module("scipy.special" if namespace(array) is np else "jax.scipy.special")

@@ -1,0 +1,87 @@
+"""Action distributions, as functions of an actor's output, the `head`.
+
+Densities are those of the action in the unit box [-1, 1]. A `latent` is an action in the form that the
+buffer keeps, from which both its unit-box value and its density follow without loss.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from dropac.maths.arrays import Array, namespace, special
+
+LOG_STD_RANGE = (-8.0, 2.0)
+_LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
+_LARGEST_INVERTIBLE_TANH = 1 - 1e-6
+
+
+class Distribution(Protocol):
+    def mode(self, head: Array) -> Array:
+        """The deterministic action, in the unit box."""
+
+    def sample(self, head: Array, noise: Array) -> Array:
+        """A latent, from standard normal noise of the action's shape."""
+
+    def log_prob(self, head: Array, latent: Array) -> Array: ...
+
+    def to_unit(self, latent: Array) -> Array: ...
+
+    def to_latent(self, unit: Array) -> Array: ...
+
+
+def normal_log_density(value: Array, mean: Array, log_std: Array) -> Array:
+    return -0.5 * ((value - mean) * namespace(value).exp(-log_std)) ** 2 - log_std - _LOG_SQRT_TWO_PI
+
+
+@dataclass(frozen=True)
+class SquashedGaussian:
+    """tanh of a Gaussian. The latent is the value before the tanh, which saturates."""
+
+    def moments(self, head: Array) -> tuple[Array, Array]:
+        """The mean and the log standard deviation before the tanh."""
+        size, xp = head.shape[-1] // 2, namespace(head)
+        return head[..., :size], xp.minimum(xp.maximum(head[..., size:], LOG_STD_RANGE[0]), LOG_STD_RANGE[1])
+
+    def mode(self, head: Array) -> Array:
+        return namespace(head).tanh(head[..., : head.shape[-1] // 2])
+
+    def sample(self, head: Array, noise: Array) -> Array:
+        mean, log_std = self.moments(head)
+        return mean + namespace(head).exp(log_std) * noise
+
+    def log_prob(self, head: Array, latent: Array) -> Array:
+        log_tanh_slope = 2 * (math.log(2) - namespace(head).logaddexp(latent, -latent))
+        return (normal_log_density(latent, *self.moments(head)) - log_tanh_slope).sum(-1)
+
+    def to_unit(self, latent: Array) -> Array:
+        return namespace(latent).tanh(latent)
+
+    def to_latent(self, unit: Array) -> Array:
+        return np.arctanh(np.clip(unit, -_LARGEST_INVERTIBLE_TANH, _LARGEST_INVERTIBLE_TANH))
+
+
+@dataclass(frozen=True)
+class ClippedGaussian:
+    """A deterministic actor plus exploration noise, clipped to the box. The latent is the action itself."""
+
+    std: float
+
+    def mode(self, head: Array) -> Array:
+        return namespace(head).tanh(head)
+
+    def sample(self, head: Array, noise: Array) -> Array:
+        return (self.mode(head) + self.std * noise).clip(-1, 1)
+
+    def log_prob(self, head: Array, latent: Array) -> Array:
+        xp, mean = namespace(head), self.mode(head)
+        inside = normal_log_density(latent, mean, math.log(self.std))
+        mass_on_bound = special(head).log_ndtr((xp.sign(latent) * mean - 1) / self.std)
+        return xp.where(xp.abs(latent) >= 1, mass_on_bound, inside).sum(-1)
+
+    def to_unit(self, latent: Array) -> Array:
+        return latent
+
+    def to_latent(self, unit: Array) -> Array:
+        return unit

@@ -1,0 +1,33 @@
+"""Running mean and variance."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Moments(NamedTuple):
+    total: int
+    mean: np.ndarray
+    variance: np.ndarray
+
+    @classmethod
+    def empty(cls, *shape: int) -> "Moments":
+        return cls(0, np.zeros(shape), np.zeros(shape))
+
+    def including(self, values: np.ndarray) -> "Moments":
+        """These moments merged with those of `values` along its first axis (Chan et al. 1979)."""
+        total = self.total + len(values)
+        share = len(values) / total
+        shift = values.mean(0, dtype=np.float64) - self.mean
+        within = (1 - share) * self.variance + share * values.var(0, dtype=np.float64)
+        return Moments(total, self.mean + share * shift, within + share * (1 - share) * shift**2)
+
+    def spread(self) -> np.ndarray:
+        """The standard deviation, or 1 where the values vary by no more than float32 rounding."""
+        std = np.sqrt(self.variance)
+        return np.where(std > 1e-7 * np.abs(self.mean) + 1e-20, std, 1.0)
+
+    def magnitude(self) -> np.ndarray:
+        """The root mean square, or 1 where every value is 0."""
+        root_mean_square = np.sqrt(self.variance + self.mean**2)
+        return np.where(root_mean_square > 1e-20, root_mean_square, 1.0)

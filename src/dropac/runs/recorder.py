@@ -1,0 +1,121 @@
+"""Keeps a run folder up to date: metrics, checkpoints, the last policy and the best."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, BinaryIO
+
+from dropac.errors import DropacError, InputError
+from dropac.inference.archive import read_archive, write_archive
+from dropac.inference.policy import load
+from dropac.runs.folder import RunFolder
+from dropac.training.loop import Loop
+from dropac.training.records import Record
+
+_SHORTEST_PERIOD_SECONDS = 30.0
+_PERIOD_IN_SAVES = 100
+"""Waiting this many times the length of the last save keeps checkpoints to about 1% of a run."""
+
+
+class Recorder:
+    def __init__(self, folder: RunFolder, loop: Loop, state: Callable[[], dict[str, Any]]) -> None:
+        self.folder, self.loop, self.state = folder, loop, state
+        self.lengths = [0, 0]
+        """The bytes of the metrics and of the timings that belong to this run's history."""
+        self.seconds = 0.0
+        self.saving_seconds = 0.0
+        self._checkpoint_seen = self._checkpoint_identity()
+        self._files: list[BinaryIO] = []
+
+    def restore(self, restore_state: Callable[[dict[str, Any]], None]) -> None:
+        """Does nothing for a run that was stopped before its first checkpoint: that starts again."""
+        if self._checkpoint_seen is None:
+            if self.folder.policy.exists():
+                raise InputError(
+                    f"{self.folder.checkpoint} is missing, so this run cannot be resumed. "
+                    "To train on from its policy, use SAC.load(path, env=...), or TD3's or DDPG's."
+                )
+            return
+        with read_archive(self.folder.checkpoint, "checkpoint") as tree:
+            self.lengths, self.seconds = tree["lengths"], tree["seconds"]
+            restore_state(tree["state"])
+
+    @contextmanager
+    def recording(self, goal: int) -> Iterator[Callable[[list[Record]], None]]:
+        with self.folder.locked(), self._appending():
+            self.folder.write_manifest(replace(self.folder.manifest(), config=self.loop.config, steps=goal))
+            self._best = load(self.folder.best).training.get("score") if self.folder.best.exists() else None
+            self._clock = self._saved_at = time.monotonic()
+            self._saved_step, self._period = self.loop.steps, _SHORTEST_PERIOD_SECONDS
+            yield self._record
+
+    def save(self) -> None:
+        started = time.monotonic()
+        for file in self._files:
+            os.fsync(file.fileno())
+        tree = {"state": self.state(), "lengths": self.lengths, "seconds": self._elapsed()}
+        write_archive(self.folder.checkpoint, "checkpoint", tree)
+        self._checkpoint_seen = self._checkpoint_identity()
+        self.loop.policy().save(self.folder.policy)
+        if self._best is None:
+            self.loop.policy().save(self.folder.best)
+        self._saved_at, self._saved_step = time.monotonic(), self.loop.steps
+        self.saving_seconds += self._saved_at - started
+        self._period = max(_SHORTEST_PERIOD_SECONDS, _PERIOD_IN_SAVES * (self._saved_at - started))
+
+    def _record(self, records: list[Record]) -> None:
+        for record in records:
+            self._append(0, record)
+            if record["kind"] != "episode":
+                # Apart from the metrics, which are then the same to the byte however a run was interrupted.
+                self._append(1, {"step": record["step"], "seconds": round(self._elapsed(), 3)})
+            if record["kind"] == "eval":
+                self._keep_if_best(record["observed_mean"])
+        if self._checkpoint_due():
+            self.save()
+
+    def _checkpoint_due(self) -> bool:
+        if every := self.loop.config.checkpoint_every:
+            return self.loop.steps // every > self._saved_step // every
+        return time.monotonic() > self._saved_at + self._period
+
+    def _keep_if_best(self, score: float) -> None:
+        # The score lives in the file, which may be newer than the checkpoint that a run resumes from.
+        if score > (-math.inf if self._best is None else self._best):
+            policy, self._best = self.loop.policy(), score
+            replace(policy, training=policy.training | {"score": score}).save(self.folder.best)
+
+    def _append(self, index: int, record: Record) -> None:
+        line = (json.dumps(record) + "\n").encode()
+        try:
+            if self._files[index].write(line) < len(line):
+                raise OSError("the disk is full")
+        except OSError as error:
+            raise DropacError(
+                f"Could not write {self._files[index].name}: {error}. Free some space, then resume the run."
+            ) from error
+        self.lengths[index] += len(line)
+
+    @contextmanager
+    def _appending(self) -> Iterator[None]:
+        if self._checkpoint_identity() != self._checkpoint_seen:
+            raise InputError(f"Another agent has since written the run in {self.folder.path}. Resume it again.")
+        with self.folder.metrics.open("ab", 0) as metrics, self.folder.timing.open("ab", 0) as timing:
+            self._files = [metrics, timing]
+            for index, file in enumerate(self._files):
+                # What follows the checkpoint will happen again.
+                self.lengths[index] = file.truncate(min(self.lengths[index], file.tell()))
+            yield
+
+    def _elapsed(self) -> float:
+        now = time.monotonic()
+        self.seconds, self._clock = self.seconds + now - self._clock, now
+        return self.seconds
+
+    def _checkpoint_identity(self) -> tuple[int, int] | None:
+        status = self.folder.checkpoint.stat() if self.folder.checkpoint.exists() else None
+        return status and (status.st_mtime_ns, status.st_size)

@@ -1,0 +1,53 @@
+"""What the data so far says: the normaliser, the reward's scale and η."""
+
+from typing import Any
+
+import numpy as np
+
+from dropac.config import Config
+from dropac.data.rows import Rows
+from dropac.inference.network import Normaliser
+from dropac.learner.denoising import HISTORY, adapted_eta, unexplained_share
+from dropac.learner.state import Scales
+from dropac.maths.moments import Moments
+
+
+class Statistics:
+    def __init__(self, config: Config, features: int) -> None:
+        self.config = config
+        self.observations, self.rewards = Moments.empty(features), Moments.empty()
+        self.largest_reward = 0.0
+        self.scored = np.zeros((2, 0))
+        """Recent rewards, and the reward model's residuals on them."""
+
+    def observe(self, rows: Rows) -> None:
+        self.observations = self.observations.including(rows.observation)
+        self.rewards = self.rewards.including(rows.reward)
+        self.largest_reward = max(self.largest_reward, float(np.abs(rows.reward).max()))
+
+    def score(self, rewards: np.ndarray, predicted: np.ndarray) -> None:
+        self.scored = np.concatenate([self.scored, [rewards, rewards - predicted]], 1)[:, -HISTORY:]
+
+    def unexplained(self) -> float | None:
+        return unexplained_share(self.scored[0], self.scored[1], float(self.rewards.variance))
+
+    def scales(self) -> Scales:
+        config, seen = self.config, self.observations
+        normaliser = Normaliser.identity(len(seen.mean))
+        if config.normalise_observations:
+            normaliser = Normaliser.standardising(seen.mean, seen.spread())
+        eta = config.eta
+        if eta is None:
+            eta = adapted_eta(self.scored[0], self.scored[1], float(self.rewards.variance))
+        magnitude = self.rewards.magnitude()
+        # The floor keeps the reward model's errors small beside a reward that never varies.
+        spread = max(np.sqrt(self.rewards.variance), 1e-3 * magnitude)
+        numbers = (self.rewards.mean, spread, magnitude if config.scale_rewards else 1, eta)
+        return Scales(normaliser, *map(np.float32, numbers))
+
+    def to_tree(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("observations", "rewards", "largest_reward", "scored")}
+
+    def restore(self, tree: dict[str, Any]) -> None:
+        self.observations, self.rewards = Moments(*tree["observations"]), Moments(*tree["rewards"])
+        self.largest_reward, self.scored = tree["largest_reward"], tree["scored"]
