@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from dropac.agents.agent import DDPG as DDPG
     from dropac.agents.agent import SAC as SAC
     from dropac.agents.agent import TD3 as TD3
+    from dropac.agents.agent import EnergyAC as EnergyAC
     from dropac.agents.agent import resume as resume
+    from dropac.data.logs.read import read_log as read_log
     from dropac.envs import noise as noise
     from dropac.errors import DropacError as DropacError
     from dropac.inference.export import export_onnx as export_onnx
@@ -20,11 +22,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_MODULES = {"noise": "envs.noise", "targets": "learner.targets"}
+_MODULES = {"ope": "ope", "noise": "envs.noise", "targets": "learner.targets"}
 _HOMES = {
     "DDPG": "agents.agent",
     "SAC": "agents.agent",
     "TD3": "agents.agent",
+    "EnergyAC": "agents.agent",
+    "read_log": "data.logs.read",
     "resume": "agents.agent",
     "DropacError": "errors",
     "export_onnx": "inference.export",

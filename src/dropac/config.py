@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from dropac.errors import InputError, did_you_mean
 
-Algo = Literal["sac", "td3", "ddpg"]
+Algo = Literal["sac", "td3", "ddpg", "energy"]
 TargetName = Literal["dr", "dr-separate", "peng", "reward-model", "td", "eq3.1", "eq3.2", "custom"]
 
 
@@ -34,7 +34,7 @@ class Config:
     """The defaults shown are those of SAC with `dr`; the algorithm, preset and target change some."""
 
     algo: Algo = "sac"
-    """The base algorithm."""
+    """The base algorithm. On the command line, discrete actions choose `energy` unless this is set."""
     target: TargetName = "dr"
     """What the critic regresses on. `custom` stands for a target of your own, given in Python."""
     preset: Literal["default", "textbook"] = "default"
@@ -100,9 +100,10 @@ class Config:
     """Transitions that the replay buffer holds."""
 
     target_entropy: Finite | None = None
-    """SAC: the entropy to hold. Unless set, -1/2 for each action dimension (textbook: -1)."""
+    """SAC, energy: the entropy to hold. Unless set, -1/2 for each action dimension (textbook: -1), or for
+    discrete actions 0.3 of the log of their number, counting at most 4."""
     initial_alpha: Positive = 0.1
-    """SAC: the entropy weight at the start."""
+    """SAC, energy: the entropy weight at the start."""
     exploration_noise: Positive = 0.2
     """TD3, DDPG: standard deviation of the exploration noise, for actions in [-1, 1]."""
     target_policy_noise: NonNegative = 0.2
@@ -111,6 +112,19 @@ class Config:
     """TD3: the bound on that noise."""
     saturation_penalty: NonNegative = 1e-3
     """TD3, DDPG: weight of the penalty that keeps the actor's tanh from saturating."""
+    round_length: Count = 32
+    """Energy: actor updates in a round, during which the policy π_k is frozen."""
+    rounds: Count | None = None
+    """Energy: K. If set, β_k and τ_k follow the paper's schedules for that many rounds."""
+    kl_weight: Positive = 0.1
+    """Energy: β, the weight of KL(π ‖ π_k). Discrete actions use it only when `rounds` is set."""
+    energy_step: Rate = 0.5
+    """Energy, discrete actions: the share of a round's Q in the new energy, unless `rounds` is set."""
+
+    behaviour_weight: NonNegative = 0.0
+    """From a log: how firmly the policy is held to the logged actions. There it is 0.4, or 0.02 if discrete."""
+    holdout: Annotated[float, Rule(lambda x: 0 <= x <= 0.9, "between 0 and 0.9")] = 0.2
+    """From a log: the share of episodes kept out of training. Half of them score its progress."""
 
     eval_every: Whole = 10_000
     """Steps between evaluations; 0 for none."""
@@ -130,6 +144,8 @@ class Config:
     def __post_init__(self) -> None:
         for name, kind in _KINDS.items():
             object.__setattr__(self, name, checked(name, getattr(self, name), kind))
+        if self.algo == "energy" and self.target.startswith("eq"):
+            raise InputError(f"The paper prints {self.target} for SAC, TD3 and DDPG only. Choose another target.")
         if self.batch_size % self.window:
             raise InputError(
                 f"batch_size ({self.batch_size}) must be a multiple of window ({self.window}): "
@@ -137,14 +153,14 @@ class Config:
             )
 
     @classmethod
-    def from_options(cls, options: Mapping[str, Any]) -> "Config":
-        """The user's options on top of those that their algorithm, preset and target imply."""
+    def from_options(cls, options: Mapping[str, Any], log: Literal["discrete", "continuous"] | None = None) -> "Config":
+        """The user's options on top of those that their algorithm, preset, target and kind of log imply."""
         for name in options.keys() - _KINDS.keys():
             raise InputError(f"Unknown option {name!r}.{did_you_mean(name, _KINDS)}")
         algo, preset = (checked(n, options.get(n, getattr(cls, n)), _KINDS[n]) for n in ("algo", "preset"))
         implied = _ALGOS[algo] | (_TEXTBOOK if preset == "textbook" else {})
         target = checked("target", options.get("target", implied.get("target", cls.target)), TargetName)
-        settings = implied | _TARGETS.get(target, {}) | dict(options)
+        settings = implied | _TARGETS.get(target, {}) | _LOGS.get(log, {}) | dict(options)
         window = checked("window", settings.get("window", cls.window), Count)
         if "batch_size" not in options:
             settings["batch_size"] = math.ceil(settings.get("batch_size", cls.batch_size) / window) * window
@@ -165,6 +181,11 @@ _ALGOS: dict[str, dict[str, Any]] = {
     "sac": {},
     "td3": {"policy_delay": 2, "tau": 0.01},
     "ddpg": {"n_critics": 1, "target_policy_noise": 0.0},
+    "energy": {},
+}
+_LOGS: dict[str | None, dict[str, Any]] = {
+    "continuous": {"behaviour_weight": 0.4},
+    "discrete": {"behaviour_weight": 0.02},
 }
 _TEXTBOOK: dict[str, Any] = {
     "target": "td",

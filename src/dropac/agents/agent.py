@@ -211,7 +211,13 @@ class DDPG(Agent):
     algo = "ddpg"
 
 
-_CLASSES: dict[str, type[Agent]] = {kind.algo: kind for kind in (SAC, TD3, DDPG)}
+class EnergyAC(Agent):
+    """The KL-regularised energy policy, for discrete or continuous actions."""
+
+    algo = "energy"
+
+
+_CLASSES: dict[str, type[Agent]] = {kind.algo: kind for kind in (SAC, TD3, DDPG, EnergyAC)}
 _NEW_ENVIRONMENT: dict[str, Any] = {"env_kwargs": {}, "n_envs": 1, "noise": None}
 
 

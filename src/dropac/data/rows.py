@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from dropac.inference.spaces import Spaces
 from dropac.maths.arrays import Array
 
 UNKNOWN_LOG_MU = 1e4
@@ -22,6 +23,8 @@ class Rows(NamedTuple):
     terminated: Array
     continues: Array
     """1 once the stream's following row is this episode's next step: 0 at its end and at the buffer's head."""
+    constraint: Array
+    """0 unless the row is from a log. Then 1 or, for each discrete action, −log of μ over the likeliest's."""
     next_action: Array
     next_log_mu: Array
 
@@ -30,11 +33,17 @@ class Rows(NamedTuple):
 class RowLayout:
     features: int
     actions: int
+    discrete: bool = False
+
+    @classmethod
+    def of(cls, spaces: Spaces) -> "RowLayout":
+        return cls(spaces.observations.size, spaces.actions.size, spaces.actions.discrete)
 
     @cached_property
     def columns(self) -> Rows:
         """Where each field lies: a slice for a vector, an index for a number."""
-        widths = Rows(self.features, self.features, self.actions, None, None, None, None, self.actions, None)
+        features, actions, constraint = self.features, self.actions, self.actions if self.discrete else 1
+        widths = Rows(features, features, actions, None, None, None, None, constraint, actions, None)
         starts = itertools.accumulate((width or 1 for width in widths), initial=0)
         return Rows(*(slice(s, s + w) if w else s for s, w in zip(starts, widths, strict=False)))
 

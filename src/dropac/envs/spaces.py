@@ -6,12 +6,13 @@ import numpy as np
 from gymnasium import spaces
 
 from dropac.errors import InputError
-from dropac.inference.actions import BoxActions
+from dropac.inference.actions import Actions, BoxActions, Choices
 from dropac.inference.observations import ObservationLayout, Part
-from dropac.inference.policy import Spaces
+from dropac.inference.spaces import Spaces
 
 _SMALLEST_IMAGE_SIDE = 28
 _MOST_CATEGORIES = 100_000
+_MOST_CHOICES = 10_000
 
 
 def describe(observation_space: spaces.Space, action_space: spaces.Space) -> Spaces:
@@ -53,9 +54,11 @@ def _is_image(space: spaces.Box) -> bool:
     return bool(holds_pixels) or sum(side >= _SMALLEST_IMAGE_SIDE for side in space.shape) >= 2
 
 
-def _actions(space: spaces.Space) -> BoxActions:
+def _actions(space: spaces.Space) -> Actions:
+    if isinstance(space, spaces.Discrete) and space.n <= _MOST_CHOICES:
+        return Choices(range(int(space.start), int(space.start + space.n)))
     if not isinstance(space, spaces.Box):
-        raise InputError(f"The action space {space} is not supported: SAC, TD3 and DDPG need a Box.")
+        raise InputError(f"The action space {space} is not supported. Use a Box, or Discrete up to {_MOST_CHOICES:,}.")
     if not space.is_bounded() or max(np.abs(space.low).max(), np.abs(space.high).max()).item() > 1e30:
         raise InputError(
             f"The action space {space} has infinite bounds. Give it finite ones, for example with "

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from dropac.envs.noise import CLEAN_REWARD, as_reward
 from dropac.envs.spaces import describe
 from dropac.errors import InputError
+from dropac.inference.spaces import Spaces
 
 
 class Transition(NamedTuple):
@@ -34,7 +35,11 @@ class Stepper(ABC):
     def __init__(self, envs: Sequence[Any], count: int, observation_space: Any, action_space: Any) -> None:
         self.envs, self.count = list(envs), count
         self.observation_space, self.action_space = observation_space, action_space
-        self.spaces = describe(observation_space, action_space)
+        self.own_spaces = self.spaces = describe(observation_space, action_space)
+
+    def serve(self, spaces: Spaces) -> None:
+        """Gives features and takes actions as a policy with these spaces does. Refuses one that cannot act here."""
+        self.spaces = spaces.acting_in(self.own_spaces)
 
     @abstractmethod
     def reset(self, seed: int) -> None: ...
@@ -48,7 +53,8 @@ class Stepper(ABC):
         self.features = np.array([self._encode(observation) for observation in observations])
 
     def _encode(self, observation: Any) -> np.ndarray:
-        features = self.spaces.observations.encode(observation)
+        own, served = self.own_spaces.observations, self.spaces.observations
+        features = own.encode(observation) if served.schema is None else served.from_columns(own.flatten(observation))
         if features.ndim != 1:
             raise InputError(f"The environment's observation does not fit its space, {self.observation_space}.")
         return features
@@ -71,7 +77,7 @@ class PlainStepper(Stepper):
     def step(self, actions: np.ndarray) -> Sequence[Transition | None]:
         transitions, observations = [], []
         for index, env in enumerate(self.envs):
-            result = env.step(actions[index, ...])
+            result = env.step(actions[index] if self.spaces.actions.discrete else actions[index, ...])
             if len(result) != 5:
                 raise InputError(
                     "The environment's step must return (observation, reward, terminated, truncated, info)."

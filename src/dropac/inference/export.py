@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dropac.errors import import_extra
-from dropac.inference.actions import BoxActions
+from dropac.inference.actions import BoxActions, Choices
 from dropac.inference.archive import write_atomically
 from dropac.inference.observations import Part
 from dropac.inference.policy import Policy
@@ -61,7 +61,8 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> Path:
         x = graph.op("Relu", graph.op("Gemm", x, weight, bias))
     weight, bias = policy.actor[-1]
     # The head's first outputs give the deterministic action; any others are spreads.
-    _box_action(graph, graph.op("Gemm", x, weight[:, : actions.size], bias[: actions.size]), actions)
+    head = graph.op("Gemm", x, weight[:, : actions.size], bias[: actions.size])
+    _choice(graph, head, actions) if isinstance(actions, Choices) else _box_action(graph, head, actions)
     inputs = [graph.port(part.name, np.int64 if part.ranges else np.float32, part.shape) for part in parts]
     model = graph.serialised(inputs, graph.port("action", actions.dtype, actions.shape))
     write_atomically(Path(path), lambda partial: partial.write_bytes(model))
@@ -83,3 +84,7 @@ def _box_action(graph: _Graph, head: str, actions: BoxActions) -> None:
         action = graph.op("Round", action)
     action = graph.op("Min", graph.op("Max", action, actions.bounds[0]), actions.bounds[1])
     graph.op("Reshape", graph.cast(action, actions.dtype), np.array([-1, *actions.shape]), output="action")
+
+
+def _choice(graph: _Graph, head: str, actions: Choices) -> None:
+    graph.op("Gather", actions.labels, graph.op("ArgMax", head, axis=1, keepdims=0), output="action")

@@ -1,5 +1,6 @@
 """Multilayer perceptrons. The same forward pass acts in NumPy and trains in JAX."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
@@ -60,13 +61,21 @@ def forward(network: Network, x: Array, rms_norm: bool = False) -> Array:
     return x.dot(network[-1].weight) + network[-1].bias
 
 
-def action_value(critic: Network, observation: Array, action: Array, rms_norm: bool) -> Array:
-    """Q of [..., features] and [..., actions], as [...]."""
-    return forward(critic, namespace(observation).concatenate([observation, action], -1), rms_norm)[..., 0]
+def initial_critic(
+    rng: np.random.Generator, features: int, actions: int, discrete: bool, hidden: Sequence[int]
+) -> Network:
+    """A critic reads a continuous action, and has an output for each discrete one."""
+    return initial_network(rng, [features, *hidden, actions] if discrete else [features + actions, *hidden, 1])
 
 
-def lowest_value(critics: Sequence[Network], observation: Array, action: Array, rms_norm: bool) -> Array:
-    lowest, *others = (action_value(critic, observation, action, rms_norm) for critic in critics)
-    for other in others:
-        lowest = namespace(lowest).minimum(lowest, other)
-    return lowest
+def lowest_value(critics: Sequence[Network], observation: Array, action: Array | None, rms_norm: bool) -> Array:
+    """The lowest of the critics' Q, for [..., features] and [..., actions], as [...].
+
+    A discrete action is one-hot, or probabilities for the expected Q. None gives every one's Q, as [..., actions].
+    """
+    xp, discrete = namespace(observation), len(critics[0][0].weight) == observation.shape[-1]
+    inputs = observation if discrete else xp.concatenate([observation, action], -1)
+    lowest = functools.reduce(xp.minimum, (forward(critic, inputs, rms_norm) for critic in critics))
+    if not discrete:
+        return lowest[..., 0]
+    return lowest if action is None else (lowest * action).sum(-1)

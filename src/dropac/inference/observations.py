@@ -1,6 +1,11 @@
-"""How an environment's observations become one vector of features."""
+"""How an observation becomes one vector of features.
 
+On the way it is a row of `columns`: its raw numbers in order, which is also how a log holds it.
+"""
+
+import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from dropac.errors import InputError
+from dropac.inference.schema import LogSchema
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,12 @@ class Part:
         return ".".join(map(str, ("observation", *self.path)))
 
     @property
+    def columns(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def size(self) -> int:
-        return math.prod(self.shape) if self.ranges is None else sum(count for _, count in self.ranges)
+        return self.columns if self.ranges is None else sum(count for _, count in self.ranges)
 
     @cached_property
     def categories(self) -> tuple[np.ndarray, np.ndarray]:
@@ -34,40 +44,44 @@ class Part:
         pairs = [(i, first + k) for i, (first, count) in enumerate(self.ranges or ()) for k in range(count)]
         return np.array([element for element, _ in pairs]), np.array([value for _, value in pairs])
 
-    def encode(self, observation: Any) -> np.ndarray:
-        values = self._values(observation)
+    def flatten(self, observation: Any) -> np.ndarray:
+        try:
+            for key in self.path:
+                observation = observation[key]
+            values = np.asarray(observation, np.float32)
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"Cannot read {self.name} as its space describes it: {error!r}.") from error
         batch = values.shape[: values.ndim - len(self.shape)]
         if values.shape[len(batch) :] != self.shape or len(batch) > 1:
             raise InputError(
                 f"{self.name} has shape {values.shape}, but its space has shape {self.shape}. "
                 "Give one observation, or a batch of them along a first axis."
             )
-        flat = values.reshape(*batch, math.prod(self.shape))
+        return values.reshape(*batch, self.columns)
+
+    def expand(self, flat: np.ndarray) -> np.ndarray:
         if self.ranges is None:
             return flat
         elements, switches = self.categories
         one_hot = flat[..., elements] == switches
         if one_hot.sum() != flat.size:
-            raise InputError(f"{self.name} is {values}, which is outside its space.")
+            raise InputError(f"{self.name} is {flat}, which is outside its space.")
         return one_hot.astype(np.float32)
-
-    def _values(self, observation: Any) -> np.ndarray:
-        try:
-            for key in self.path:
-                observation = observation[key]
-            # Always a copy: environments reuse their arrays.
-            return np.array(observation, np.float32 if self.ranges is None else np.float64)
-        except (LookupError, TypeError, ValueError) as error:
-            raise InputError(f"Cannot read {self.name} as its space describes it: {error!r}.") from error
 
 
 @dataclass(frozen=True)
 class ObservationLayout:
     parts: tuple[Part, ...]
+    schema: LogSchema | None = None
+    """For a policy trained on a log: the names and categories of that log's columns."""
 
     @cached_property
     def size(self) -> int:
         return sum(part.size for part in self.parts)
+
+    @cached_property
+    def columns(self) -> int:
+        return sum(part.columns for part in self.parts)
 
     @cached_property
     def _vector_shape(self) -> tuple[int, ...] | None:
@@ -77,10 +91,31 @@ class ObservationLayout:
         """Fresh float32 features: [size] for one observation, [n, size] for a batch."""
         if type(observation) is np.ndarray and observation.shape == self._vector_shape:
             return observation.astype(np.float32)
-        encoded = [part.encode(observation) for part in self.parts]
-        if len({features.shape[:-1] for features in encoded}) > 1:
+        if self.schema is not None and not self.parts[0].path:
+            if isinstance(observation, Mapping) or hasattr(observation, "columns"):
+                return self.from_columns(self.schema.features(observation))
+            if self._has_categories and np.shape(observation)[-1:] == (len(self.schema.observation_columns),):
+                return self.from_columns(np.asarray(observation))
+        return self.from_columns(self.flatten(observation))
+
+    def flatten(self, observation: Any) -> np.ndarray:
+        """Always a copy, because environments reuse their arrays."""
+        flat = [part.flatten(observation) for part in self.parts]
+        if len({values.shape[:-1] for values in flat}) > 1:
             raise InputError("The parts of this batch of observations differ in length.")
-        return np.concatenate(encoded, -1)
+        return np.concatenate(flat, -1)
+
+    def reads(self, columns: int) -> bool:
+        """Whether `from_columns` can take rows of this width."""
+        return columns == self.columns or (self.schema is not None and columns == len(self.schema.observation_columns))
+
+    def from_columns(self, rows: np.ndarray) -> np.ndarray:
+        if self.schema is not None and rows.shape[-1] != self.columns:
+            rows = self.schema.features({c.name: rows[..., i] for i, c in enumerate(self.schema.observation_columns)})
+        if self.size == self.columns and not any(part.ranges for part in self.parts):
+            return rows
+        edges = itertools.pairwise(itertools.accumulate((part.columns for part in self.parts), initial=0))
+        return np.concatenate([part.expand(rows[..., a:b]) for part, (a, b) in zip(self.parts, edges, strict=True)], -1)
 
     def first_non_finite(self, features: np.ndarray) -> str | None:
         """Words such as 'observation[2] is nan', or None if every feature is finite."""
@@ -95,9 +130,14 @@ class ObservationLayout:
         element = ", ".join(map(str, np.unravel_index(index, part.shape or (1,))))
         return f"{part.name}[{element}] is {features[position]}"
 
-    def to_tree(self) -> list[Any]:
-        return [(part.path, part.shape, part.ranges) for part in self.parts]
+    @property
+    def _has_categories(self) -> bool:
+        return self.schema is not None and self.schema.n_features != len(self.schema.observation_columns)
+
+    def to_tree(self) -> dict[str, Any]:
+        parts = [(part.path, part.shape, part.ranges) for part in self.parts]
+        return {"parts": parts, "schema": self.schema and self.schema.to_json()}
 
     @classmethod
-    def from_tree(cls, tree: list[Any]) -> "ObservationLayout":
-        return cls(tuple(Part(*part) for part in tree))
+    def from_tree(cls, tree: dict[str, Any]) -> "ObservationLayout":
+        return cls(tuple(Part(*part) for part in tree["parts"]), tree["schema"] and LogSchema.from_json(tree["schema"]))

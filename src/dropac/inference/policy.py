@@ -5,42 +5,27 @@ import os
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dropac.config import Config
 from dropac.errors import InputError
-from dropac.inference.actions import BoxActions
+from dropac.inference.actions import Choices
 from dropac.inference.archive import read_archive, write_archive
 from dropac.inference.network import Network, Normaliser, as_network, forward, lowest_value
-from dropac.inference.observations import ObservationLayout
-from dropac.maths.distributions import ClippedGaussian, Distribution, SquashedGaussian
+from dropac.inference.spaces import Spaces
+from dropac.maths.distributions import Categorical, ClippedGaussian, Distribution, SquashedGaussian
 from dropac.maths.streams import Purpose, stream
 
 POLICY_FILE = "policy.safetensors"
 _SUFFIX = ".safetensors"
 
 
-class Spaces(NamedTuple):
-    observations: ObservationLayout
-    actions: BoxActions
-
-    def require_same(self, other: "Spaces") -> None:
-        """Refuses an environment, described by `other`, that a policy for these spaces cannot act in."""
-        if self != other:
-            raise InputError(
-                f"The policy is for {self}, but the environment has {other}. "
-                "Use the environment that it was trained on."
-            )
-
-    def __str__(self) -> str:
-        parts = ", ".join(f"{part.name} of shape {part.shape}" for part in self.observations.parts)
-        return f"{parts} and {self.actions}"
-
-
-def distribution_of(config: Config) -> Distribution:
-    return SquashedGaussian() if config.algo == "sac" else ClippedGaussian(config.exploration_noise)
+def distribution_of(config: Config, discrete: bool) -> Distribution:
+    if discrete:
+        return Categorical()
+    return ClippedGaussian(config.exploration_noise) if config.algo in ("td3", "ddpg") else SquashedGaussian()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,12 +39,14 @@ class Policy:
     """What the critics' outputs are multiplied by to be in the reward's units."""
     steps: int
     env_id: str | None
+    seen: list[Any] = field(default_factory=list)
+    """Marks of the logged episodes that it was trained or selected on, which `ope` leaves out."""
     training: dict[str, Any] = field(default_factory=dict)
     """Optimisers, models and running statistics, with which `SAC.load` goes on learning."""
 
     @cached_property
     def distribution(self) -> Distribution:
-        return distribution_of(self.config)
+        return distribution_of(self.config, self.spaces.actions.discrete)
 
     @cached_property
     def _rng(self) -> np.random.Generator:
@@ -79,8 +66,19 @@ class Policy:
         head = self.head(features)
         if rng is None:
             return self.spaces.actions.from_unit(self.distribution.mode(head))
-        noise = rng.standard_normal((*head.shape[:-1], self.spaces.actions.size), np.float32)
-        return self.spaces.actions.from_unit(self.distribution.to_unit(self.distribution.sample(head, noise)))
+        return self.spaces.actions.from_unit(self.distribution.to_unit(self.distribution.draw(head, rng)))
+
+    def log_prob(self, features: np.ndarray, action: Any) -> np.ndarray:
+        """The log probability or density, in the environment's units, with which sampling gives `action`.
+
+        TD3 and DDPG clip their noise, so a dimension on a bound has a probability and not a density.
+        """
+        actions, distribution = self.spaces.actions, self.distribution
+        unit = actions.to_unit(action)
+        log_prob = distribution.log_prob(self.head(features).astype(np.float64), distribution.to_latent(unit))
+        if isinstance(actions, Choices):
+            return log_prob
+        return log_prob - actions.log_volume((np.abs(unit) < 1) | isinstance(distribution, SquashedGaussian))
 
     def head(self, features: np.ndarray) -> np.ndarray:
         """The actor's output, from which `distribution` gives actions and their densities."""
@@ -89,7 +87,7 @@ class Policy:
 
     def q_value(self, observation: Any, action: Any) -> Any:
         """The critics' lowest estimate in the reward's own units: a number, or one for each of a batch."""
-        features, unit = self._features(observation), self.spaces.actions.to_unit(action)
+        features, unit = self._features(observation), self.spaces.actions.to_unit(action).astype(np.float32)
         if features.shape[:-1] != unit.shape[:-1]:
             raise InputError("q_value needs one action for each observation.")
         value = lowest_value(self.critics, self.normaliser(features), unit, self.config.normalise_critic)
@@ -112,14 +110,14 @@ class Policy:
     def to_tree(self) -> dict[str, Any]:
         return {
             "config": asdict(self.config),
-            "observations": self.spaces.observations.to_tree(),
-            "actions": self.spaces.actions.to_tree(),
+            "spaces": self.spaces.to_tree(),
             "normaliser": self.normaliser,
             "actor": self.actor,
             "critics": self.critics,
             "reward_scale": self.reward_scale,
             "steps": self.steps,
             "env_id": self.env_id,
+            "seen": self.seen,
             "training": self.training,
         }
 
@@ -127,13 +125,14 @@ class Policy:
     def from_tree(cls, tree: dict[str, Any]) -> "Policy":
         return cls(
             config=Config(**tree["config"]),
-            spaces=Spaces(ObservationLayout.from_tree(tree["observations"]), BoxActions(**tree["actions"])),
+            spaces=Spaces.from_tree(tree["spaces"]),
             normaliser=Normaliser(*tree["normaliser"]),
             actor=as_network(tree["actor"]),
             critics=tuple(map(as_network, tree["critics"])),
             reward_scale=tree["reward_scale"],
             steps=tree["steps"],
             env_id=tree["env_id"],
+            seen=tree["seen"],
             training=tree["training"],
         )
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,8 +11,9 @@ import platformdirs
 
 from dropac.data.replay import Replay
 from dropac.errors import InputError
+from dropac.learner.parts import Learner
 from dropac.learner.state import LearnerState, Scales
-from dropac.learner.update import Draw, Learner
+from dropac.learner.update import Draw, update_block
 from dropac.maths.streams import Purpose, stream
 
 BLOCK_UPDATES = 32
@@ -48,8 +50,8 @@ class Engine:
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
         self.device = find_device(learner.config.device)
-        self.rounds = math.ceil(BLOCK_UPDATES / learner.config.policy_delay)
-        self.block_updates = self.rounds * learner.config.policy_delay
+        self.cycles = math.ceil(BLOCK_UPDATES / learner.config.policy_delay)
+        self.block_updates = self.cycles * learner.config.policy_delay
         self._state: Any = None
         self._settled: LearnerState | None = None
         self._metrics: dict[str, Any] | None = None
@@ -68,14 +70,17 @@ class Engine:
 
     def acting_networks(self) -> Any:
         """NumPy copies of just the actor and the reward model, once the running block is done."""
-        reward_model = self._state.reward_model and self._state.reward_model.average
-        return jax.tree.map(np.array, (self._state.actor.params, reward_model))
+        state = self._state
+        actor = state.actor._replace(adam=state.actor.adam._replace(mu=None, nu=None))
+        needed = (actor, state.log_alpha, state.reward_model and state.reward_model.average)
+        actor, log_alpha, reward_model = jax.tree.map(np.array, needed)
+        return self.learner.rule.acting_actor(state._replace(actor=actor, log_alpha=log_alpha)), reward_model
 
     def compile(self, scales: Scales) -> None:
         if self._compiled is None:
             use_compilation_cache()
             draws = self.draw(Replay.blank(self.learner.layout), 0)
-            update = jax.jit(self.learner.update_block, donate_argnums=0)
+            update = jax.jit(partial(update_block, self.learner), donate_argnums=0)
             options = {"xla_cpu_prefer_vector_width": 512} if self.device.platform == "cpu" else None
             self._compiled = update.lower(self._state, scales, draws).compile(options)
 
@@ -83,7 +88,7 @@ class Engine:
         """The inputs of a block, which depend on the seed, the block's number and the buffer alone."""
         config, updates = self.learner.config, self.block_updates
         rng, model_rng = (stream(config.seed, p, block) for p in (Purpose.SAMPLING, Purpose.MODEL_SAMPLING))
-        shape = (self.rounds, config.policy_delay, config.batch_size, -1)
+        shape = (self.cycles, config.policy_delay, config.batch_size, -1)
         rows = replay.sample(rng, updates, config.window, config.batch_size // config.window).reshape(shape)
         noise = rng.standard_normal((*shape[:2], 2, config.batch_size, self.learner.layout.actions), np.float32)
         if self.learner.target.models == "none" or config.model_batch == "shared":

@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from dropac.config import Config
 from dropac.data.rows import RowLayout
-from dropac.inference.network import Network, action_value, forward, initial_network
+from dropac.inference.network import Network, forward, initial_critic, initial_network, lowest_value
 from dropac.learner.batch import Batch
 from dropac.learner.state import Scales
 from dropac.maths.arrays import Array, namespace
@@ -44,12 +44,12 @@ class ValueModel(NamedTuple):
         width = config.hidden[0]
         return cls(
             initial_network(rng, [layout.features, width]),
-            initial_network(rng, [width + layout.actions, *(config.hidden[1:] or [width]), 1]),
+            initial_critic(rng, width, layout.actions, layout.discrete, config.hidden[1:] or [width]),
             initial_network(rng, [width, *config.hidden[1:], 1]),
         )
 
     def q(self, observation: Array, action: Array, config: Config) -> Float[Array, " rows"]:
-        return action_value(self.q_head, self._features(observation), action, config.normalise_critic)
+        return lowest_value([self.q_head], self._features(observation), action, config.normalise_critic)
 
     def value(self, observation: Array, config: Config) -> Float[Array, " rows"]:
         return forward(self.value_head, self._features(observation), config.normalise_critic)[:, 0]

@@ -1,76 +1,198 @@
 """How a policy proposes the action that is bootstrapped from, and how it improves."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
 from dropac.config import Config
-from dropac.maths.arrays import Array
-from dropac.maths.distributions import SquashedGaussian
+from dropac.data.rows import RowLayout
+from dropac.inference.network import Layer, Network, forward
+from dropac.learner.batch import Batch
+from dropac.learner.state import LearnerState, alpha_of
+from dropac.maths.arrays import Array, namespace
+from dropac.maths.distributions import Categorical, SquashedGaussian
+from dropac.maths.energy import energy_target, inverse_temperature
+
+_GAUSSIAN = SquashedGaussian()
 
 
 class Proposal(NamedTuple):
     action: Array
-    entropy: Array
-    """−log π of the action for a policy that earns an entropy bonus, else 0."""
+    """In the unit box; for discrete actions, their probabilities, in which the critic is linear."""
+    entropy_bonus: Array
+    """−log π of the action for a policy whose value includes it, else 0."""
 
 
-class PolicyRule(Protocol):
-    outputs_per_action: ClassVar[int]
-    has_target_actor: ClassVar[bool]
+class Improvement(NamedTuple):
+    """What an actor's loss may read besides the actor's output."""
+
+    state: LearnerState
+    batch: Batch
+    noise: Array
+    q: Callable[[Array | None], Array]
+    """The critics at the batch's states: of an action, or of every discrete action if given None."""
+
+
+@dataclass(frozen=True)
+class PolicyRule(ABC):
+    config: Config
+    actions: int
+
+    outputs_per_action: ClassVar[int] = 1
+    keeps_copy: ClassVar[bool] = True
+    """Whether the actor has a slow copy: a target actor, or the frozen policy of a round."""
+    critics_climbed: ClassVar[int | None] = None
 
     @property
     def target_entropy(self) -> float | None:
         """The entropy that α is tuned to hold, or None for a policy with no α."""
+        return self._usual_entropy() if self.config.target_entropy is None else self.config.target_entropy
 
+    def acting_actor(self, state: LearnerState) -> Network:
+        return state.actor.params
+
+    def evaluated_actor(self, state: LearnerState) -> Network:
+        return self.acting_actor(state)
+
+    def copy_rate(self, updates: Array) -> Array:
+        """How far the slow copy moves towards the actor after this many actor updates."""
+        return self.config.tau
+
+    @abstractmethod
     def propose(self, head: Array, noise: Array) -> Proposal: ...
 
-    def loss(self, head: Array, noise: Array, q: Callable[[Array], Array], alpha: Array) -> tuple[Array, Array]:
-        """Each row's loss, and its entropy. `q` values an action at these rows' states."""
+    @abstractmethod
+    def loss(self, head: Array, given: Improvement) -> tuple[Array, Array]:
+        """Each row's loss, and the policy's entropy there."""
+
+    def _usual_entropy(self) -> float:
+        return -self.actions / (1 if self.config.preset == "textbook" else 2)
+
+    def _constrained(self, value: Array, mode: Array, batch: Batch) -> Float[Array, " rows"]:
+        """Q less a pull towards a log's actions, in proportion to Q's size (TD3+BC, Fujimoto & Gu 2021)."""
+        if not self.config.behaviour_weight:
+            return value
+        weight = self.config.behaviour_weight * jax.lax.stop_gradient(jnp.abs(value).mean())
+        return value - weight * batch.raw.constraint[:, 0] * ((mode - batch.action) ** 2).mean(-1)
 
 
-@dataclass(frozen=True)
-class Soft:
+class Soft(PolicyRule):
     """SAC (Haarnoja et al. 2018)."""
 
-    target_entropy: float
-    outputs_per_action: ClassVar[int] = 2
-    has_target_actor: ClassVar[bool] = False
+    outputs_per_action = 2
+    keeps_copy = False
 
     def propose(self, head: Float[Array, "rows outputs"], noise: Float[Array, "rows actions"]) -> Proposal:
-        gaussian = SquashedGaussian()
-        latent = gaussian.sample(head, noise)
-        return Proposal(gaussian.to_unit(latent), -gaussian.log_prob(head, latent))
+        return _sampled(head, noise)
 
-    def loss(self, head: Array, noise: Array, q: Callable[[Array], Array], alpha: Array) -> tuple[Array, Array]:
-        action, entropy = self.propose(head, noise)
-        return -q(action) - alpha * entropy, entropy
+    def loss(self, head: Array, given: Improvement) -> tuple[Array, Array]:
+        action, entropy = _sampled(head, given.noise)
+        value = self._constrained(given.q(action), _GAUSSIAN.mode(head), given.batch)
+        return -value - alpha_of(given.state) * entropy, entropy
 
 
-@dataclass(frozen=True)
-class Deterministic:
+class Deterministic(PolicyRule):
     """DDPG (Lillicrap et al. 2016) and, with smoothing noise, TD3 (Fujimoto et al. 2018)."""
 
-    smoothing_noise: float
-    smoothing_clip: float
-    saturation_penalty: float
-    target_entropy: None = None
-    outputs_per_action: ClassVar[int] = 1
-    has_target_actor: ClassVar[bool] = True
+    critics_climbed = 1
+
+    @property
+    def target_entropy(self) -> None:
+        return None
+
+    def evaluated_actor(self, state: LearnerState) -> Network:
+        return state.actor.average
 
     def propose(self, head: Float[Array, "rows actions"], noise: Float[Array, "rows actions"]) -> Proposal:
-        smoothing = (self.smoothing_noise * noise).clip(-self.smoothing_clip, self.smoothing_clip)
+        limit = self.config.target_noise_clip
+        smoothing = (self.config.target_policy_noise * noise).clip(-limit, limit)
         return Proposal((jnp.tanh(head) + smoothing).clip(-1, 1), jnp.zeros(len(head)))
 
-    def loss(self, head: Array, noise: Array, q: Callable[[Array], Array], alpha: Array) -> tuple[Array, Array]:
-        return self.saturation_penalty * (head**2).sum(-1) - q(jnp.tanh(head)), jnp.zeros(len(head))
+    def loss(self, head: Array, given: Improvement) -> tuple[Array, Array]:
+        action = jnp.tanh(head)
+        value = self._constrained(given.q(action), action, given.batch)
+        return self.config.saturation_penalty * (head**2).sum(-1) - value, jnp.zeros(len(head))
 
 
-def policy_rule(config: Config, actions: int) -> PolicyRule:
-    if config.algo == "sac":
-        usual_entropy = -actions if config.preset == "textbook" else -actions / 2
-        return Soft(float(usual_entropy if config.target_entropy is None else config.target_entropy))
-    return Deterministic(config.target_policy_noise, config.target_noise_clip, config.saturation_penalty)
+class InRounds(PolicyRule):
+    """A policy that is regularised towards π_k, a copy frozen at the start of each round."""
+
+    def copy_rate(self, updates: Array) -> Array:
+        return (updates % self.config.round_length == 0).astype(jnp.float32)
+
+    @property
+    def _value_unit(self) -> float:
+        """The paper's β is for action values scaled by 1 − γ."""
+        return max(1 - self.config.gamma, 1e-3)
+
+
+class ContinuousEnergy(InRounds):
+    """A tanh-Gaussian that maximises Q − β KL(π ‖ π_k), with a floor on its entropy (4.6)."""
+
+    outputs_per_action = 2
+
+    def propose(self, head: Float[Array, "rows outputs"], noise: Float[Array, "rows actions"]) -> Proposal:
+        return Proposal(_sampled(head, noise).action, jnp.zeros(len(head)))
+
+    def loss(self, head: Array, given: Improvement) -> tuple[Array, Array]:
+        config, (action, entropy) = self.config, _sampled(head, given.noise)
+        beta = config.kl_weight * (math.sqrt(config.rounds) / self._value_unit if config.rounds else 1)
+        divergence = _GAUSSIAN.kl(head, forward(given.state.actor.average, given.batch.observation))
+        value = self._constrained(given.q(action), _GAUSSIAN.mode(head), given.batch)
+        return beta * divergence - value - alpha_of(given.state) * entropy, entropy
+
+
+class DiscreteEnergy(InRounds):
+    """π_k = softmax(f_k / τ_k), with the energy f fitted by regression (4.8).
+
+    With `rounds` set, τ follows the paper's schedule. Otherwise it is α, and old rounds are forgotten.
+    """
+
+    @property
+    def target_entropy(self) -> float | None:
+        return None if self.config.rounds else super().target_entropy
+
+    def acting_actor(self, state: LearnerState) -> Network:
+        """f_k with 1 / τ_k folded into its last layer, so that it gives logits."""
+        config, (*hidden, last) = self.config, state.actor.average
+        if config.rounds:
+            k = state.actor.adam.count // config.round_length
+            sharpness = self._value_unit * inverse_temperature(k, config.kl_weight, config.rounds)
+        else:
+            sharpness = 1 / alpha_of(state)
+        sharpness = namespace(last.bias).asarray(sharpness, "float32")
+        return (*hidden, Layer(last.weight * sharpness, last.bias * sharpness))
+
+    def propose(self, head: Float[Array, "rows actions"], noise: Array) -> Proposal:
+        return Proposal(jax.nn.softmax(head), jnp.zeros(len(head)))
+
+    def loss(self, head: Array, given: Improvement) -> tuple[Array, Array]:
+        config, state, batch, q = self.config, given.state, given.batch, given.q(None)
+        if config.behaviour_weight:
+            q = q - config.behaviour_weight * jnp.abs(q).mean() * batch.raw.constraint
+        # The softmax ignores a state's constant, and the network fits the differences better without it.
+        advantage = q - q.mean(-1, keepdims=True)
+        k, step = state.actor.adam.count // config.round_length, 0.0 if config.rounds else config.energy_step
+        target = energy_target(forward(state.actor.average, batch.observation), advantage, k, step)
+        log_probs = Categorical().log_probs(forward(self.acting_actor(state), batch.observation))
+        return ((head - target) ** 2).mean(-1), -(jnp.exp(log_probs) * log_probs).sum(-1)
+
+    def _usual_entropy(self) -> float:
+        return 0.3 * math.log(min(self.actions, 4))
+
+
+def _sampled(head: Array, noise: Array) -> Proposal:
+    latent = _GAUSSIAN.sample(head, noise)
+    return Proposal(_GAUSSIAN.to_unit(latent), -_GAUSSIAN.log_prob(head, latent))
+
+
+def policy_rule(config: Config, layout: RowLayout) -> PolicyRule:
+    if config.algo == "energy":
+        return (DiscreteEnergy if layout.discrete else ContinuousEnergy)(config, layout.actions)
+    return (Soft if config.algo == "sac" else Deterministic)(config, layout.actions)

@@ -8,7 +8,7 @@ import optax
 
 from dropac.errors import InputError
 from dropac.inference.network import Normaliser
-from dropac.maths.arrays import Array
+from dropac.maths.arrays import Array, namespace
 
 _ADAM = optax.scale_by_adam()
 
@@ -33,7 +33,7 @@ class Fitted(NamedTuple):
         params = jax.tree.map(lambda value, step: value - learning_rate * step, self.params, direction)
         return Fitted(params, self.average, adam)  # type: ignore[arg-type]
 
-    def track(self, tau: float) -> "Fitted":
+    def track(self, tau: Array) -> "Fitted":
         if self.average is None:
             return self
         return self._replace(average=optax.incremental_update(self.params, self.average, tau))
@@ -56,6 +56,11 @@ class Scales(NamedTuple):
     reward_scale: Array
     """Critics work in units of this much reward."""
     eta: Array
+
+
+def alpha_of(state: LearnerState) -> Array:
+    """The entropy weight, or 0 for a policy with none."""
+    return 0.0 if state.log_alpha is None else namespace(state.log_alpha.params).exp(state.log_alpha.params)
 
 
 def state_to_tree(state: LearnerState) -> dict[str, np.ndarray]:

@@ -21,8 +21,8 @@ class Distribution(Protocol):
     def mode(self, head: Array) -> Array:
         """The deterministic action, in the unit box."""
 
-    def sample(self, head: Array, noise: Array) -> Array:
-        """A latent, from standard normal noise of the action's shape."""
+    def draw(self, head: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A sampled latent."""
 
     def log_prob(self, head: Array, latent: Array) -> Array: ...
 
@@ -51,6 +51,15 @@ class SquashedGaussian:
         mean, log_std = self.moments(head)
         return mean + namespace(head).exp(log_std) * noise
 
+    def draw(self, head: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self.sample(head, rng.standard_normal((*head.shape[:-1], head.shape[-1] // 2), np.float32))
+
+    def kl(self, head: Array, other_head: Array) -> Array:
+        """KL(this ‖ other), which the tanh leaves as it is."""
+        xp, (mean, log_std), (other_mean, other_log_std) = namespace(head), *map(self.moments, (head, other_head))
+        mismatch = (xp.exp(2 * log_std) + (mean - other_mean) ** 2) * xp.exp(-2 * other_log_std)
+        return (other_log_std - log_std + (mismatch - 1) / 2).sum(-1)
+
     def log_prob(self, head: Array, latent: Array) -> Array:
         log_tanh_slope = 2 * (math.log(2) - namespace(head).logaddexp(latent, -latent))
         return (normal_log_density(latent, *self.moments(head)) - log_tanh_slope).sum(-1)
@@ -62,17 +71,25 @@ class SquashedGaussian:
         return np.arctanh(np.clip(unit, -_LARGEST_INVERTIBLE_TANH, _LARGEST_INVERTIBLE_TANH))
 
 
+class _LatentIsAction:
+    def to_unit(self, latent: Array) -> Array:
+        return latent
+
+    def to_latent(self, unit: Array) -> Array:
+        return unit
+
+
 @dataclass(frozen=True)
-class ClippedGaussian:
-    """A deterministic actor plus exploration noise, clipped to the box. The latent is the action itself."""
+class ClippedGaussian(_LatentIsAction):
+    """A deterministic actor plus exploration noise, clipped to the box."""
 
     std: float
 
     def mode(self, head: Array) -> Array:
         return namespace(head).tanh(head)
 
-    def sample(self, head: Array, noise: Array) -> Array:
-        return (self.mode(head) + self.std * noise).clip(-1, 1)
+    def draw(self, head: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return (self.mode(head) + self.std * rng.standard_normal(head.shape, np.float32)).clip(-1, 1)
 
     def log_prob(self, head: Array, latent: Array) -> Array:
         xp, mean = namespace(head), self.mode(head)
@@ -80,8 +97,20 @@ class ClippedGaussian:
         mass_on_bound = special(head).log_ndtr((xp.sign(latent) * mean - 1) / self.std)
         return xp.where(xp.abs(latent) >= 1, mass_on_bound, inside).sum(-1)
 
-    def to_unit(self, latent: Array) -> Array:
-        return latent
 
-    def to_latent(self, unit: Array) -> Array:
-        return unit
+@dataclass(frozen=True)
+class Categorical(_LatentIsAction):
+    """The softmax of the head. Actions are one-hot."""
+
+    def mode(self, head: Array) -> Array:
+        return (head.argmax(-1)[..., None] == namespace(head).arange(head.shape[-1])).astype(head.dtype)
+
+    def draw(self, head: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self.mode(head + rng.gumbel(size=head.shape)).astype(np.float32)
+
+    def log_probs(self, head: Array) -> Array:
+        xp, shifted = namespace(head), head - head.max(-1, keepdims=True)
+        return shifted - xp.log(xp.exp(shifted).sum(-1, keepdims=True))
+
+    def log_prob(self, head: Array, latent: Array) -> Array:
+        return (self.log_probs(head) * latent).sum(-1)

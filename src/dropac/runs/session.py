@@ -14,8 +14,8 @@ from dropac.envs.source import is_instance, opened, opened_for_evaluation, store
 from dropac.envs.stepping import Stepper
 from dropac.errors import InputError
 from dropac.inference.policy import Policy
+from dropac.learner.parts import Learner
 from dropac.learner.targets import CriticTarget
-from dropac.learner.update import Learner
 from dropac.maths.streams import Purpose, derived_seed
 from dropac.runs.folder import Manifest, RunFolder, write_json
 from dropac.runs.recorder import Recorder
@@ -50,7 +50,7 @@ class Session:
             require_tensorboard()
         with self._closed_on_fault():
             stepper = self._open_envs()
-            layout = RowLayout(stepper.spaces.observations.size, stepper.spaces.actions.size)
+            layout = RowLayout.of(stepper.spaces)
             learner = Learner.of(config, layout, code.target, code.schedule)
             replay = Replay(layout, [max(config.buffer_size // stepper.count, 1)] * stepper.count)
             self.loop = Loop(learner, stepper.spaces, replay, _id_of(code.env))
@@ -155,7 +155,7 @@ class Session:
             if stepper is None and code.eval_env is not None:
                 raise InputError("eval_env is the training environment. Give a second one, or none.")
             if stepper is not None:
-                self.loop.spaces.require_same(stepper.spaces)
+                stepper.serve(self.loop.spaces)
             yield stepper
 
     def _scorer(self, stack: ExitStack) -> Scorer | None:

@@ -10,8 +10,9 @@ from dropac.data.replay import Replay
 from dropac.data.rows import UNKNOWN_LOG_MU
 from dropac.envs.stepping import Stepper
 from dropac.errors import InputError, TrainingError
+from dropac.inference.actions import Actions
 from dropac.inference.network import Network, Normaliser, forward
-from dropac.maths.distributions import Distribution
+from dropac.maths.distributions import Categorical, Distribution
 from dropac.maths.streams import Purpose, derived_seed, stream
 from dropac.training.episodes import Episode, Episodes
 
@@ -21,6 +22,13 @@ class Actor(NamedTuple):
 
     network: Network
     normaliser: Normaliser
+
+
+def uniform_actions(actions: Actions, count: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+    """Random actions in the learner's form, and the log probability or unit-box density of each."""
+    if actions.discrete:
+        return Categorical().draw(np.zeros((count, actions.size)), rng), -math.log(actions.size)
+    return rng.uniform(-1, 1, (count, actions.size)).astype(np.float32), -actions.size * math.log(2)
 
 
 class Collector:
@@ -36,7 +44,7 @@ class Collector:
         self.rng = stream(seed, Purpose.EXPLORATION)
 
     def step(self, actor: Actor | None, replay: Replay, step: int) -> tuple[int, list[Episode]]:
-        """Steps every environment once, warming up if there is no actor. Gives the rows added and the episodes ended."""
+        """Steps every environment, warming up if there is no actor. Gives the rows added and the episodes ended."""
         episodes, stepper = self.episodes, self.episodes.stepper
         if not episodes.running:
             episodes.begin(derived_seed(self.seed, Purpose.ENVIRONMENT, step), step)
@@ -58,19 +66,14 @@ class Collector:
             raise TrainingError(
                 f"Training diverged: the actor's output is not finite at step {step + 1}. Lower learning_rate."
             )
-        latents = self.distribution.sample(head, self.rng.standard_normal((len(head), actions.size), np.float32))
-        return (
-            actions.from_unit(self.distribution.to_unit(latents)),
-            latents,
-            self.distribution.log_prob(head, latents),
-        )
+        latents = self.distribution.draw(head, self.rng)
+        return actions.from_unit(self.distribution.to_unit(latents)), latents, self.distribution.log_prob(head, latents)
 
     def _warm_up(self) -> tuple[np.ndarray, ...]:
         stepper = self.episodes.stepper
         actions = stepper.spaces.actions
         if self.warmup_policy is None:
-            unit = self.rng.uniform(-1, 1, (stepper.count, actions.size)).astype(np.float32)
-            log_mu = -actions.size * math.log(2)
+            unit, log_mu = uniform_actions(actions, stepper.count, self.rng)
         else:
             unit = np.array([actions.to_unit(self.warmup_policy(seen)) for seen in stepper.observations])
             log_mu = UNKNOWN_LOG_MU

@@ -12,11 +12,12 @@ from typing import Any
 from dropac.data.replay import Replay
 from dropac.errors import TrainingError
 from dropac.inference.network import Normaliser, as_network
-from dropac.inference.policy import Policy, Spaces
+from dropac.inference.policy import Policy
+from dropac.inference.spaces import Spaces
 from dropac.learner.engine import Engine
 from dropac.learner.models import predicted_reward
+from dropac.learner.parts import Learner
 from dropac.learner.state import state_from_tree, state_to_tree
-from dropac.learner.update import Learner
 from dropac.training.collector import Actor, Collector
 from dropac.training.records import Record
 from dropac.training.statistics import Statistics
@@ -90,7 +91,7 @@ class Loop:
                 config=self.config,
                 spaces=self.spaces,
                 normaliser=self.scales.normaliser,
-                actor=state.actor.params,
+                actor=self.learner.rule.acting_actor(state),
                 critics=state.critics.params,
                 reward_scale=float(self.scales.reward_scale),
                 steps=self.steps,
@@ -101,7 +102,6 @@ class Loop:
 
     def start_from(self, policy: Policy) -> None:
         """Takes over a saved policy's networks, optimisers and statistics. It then acts during warm-up too."""
-        policy.spaces.require_same(self.spaces)
         self.engine.set_state(state_from_tree(self.engine.state(), policy.training["learner"]))
         self.statistics.restore(policy.training["statistics"])
         self.scales, self.random_warmup, self._policy = self.statistics.scales(), False, None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -59,8 +60,9 @@ def evaluate(
     watch: Callable[[Episodes], None] | None = None,
 ) -> dict[str, Any]:
     """`mean`, `interval` and `returns` are clean; the `observed_` ones include any added noise."""
-    policy.spaces.require_same(stepper.spaces)
+    stepper.serve(policy.spaces)
     rng = stream(seed, Purpose.PREDICTION) if stochastic else None
+    policy = replace(policy, spaces=stepper.spaces)
     episodes = play(lambda features: policy.act(features, rng), stepper, count, seed, watch)
     observed, clean, lengths = map(list, zip(*episodes, strict=True))
     return {

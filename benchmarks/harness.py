@@ -1,0 +1,75 @@
+"""What the benchmarks share: cores, intervals, peers in environments of their own, and policies to log from."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import dropac
+from dropac.maths.intervals import mean_interval
+from dropac.runs.parallel import run_jobs, usable_cores
+
+HERE = Path(__file__).resolve().parent
+SCRATCH = HERE.parent / "build" / "benchmarks"
+"""Peers' environments and trained policies are kept here between runs."""
+
+
+def across_cores(calls):
+    """The results of picklable calls that take no arguments, one process a core."""
+    return run_jobs([partial(_call, call) for call in calls], lambda _: None)
+
+
+def _call(call, report):
+    return call()
+
+
+def interval(values, digits=0):
+    """The mean ± the half-width of its 95% interval."""
+    bounds = mean_interval(list(values))
+    return f"{np.mean(values):.{digits}f}" + (f" ± {(bounds[1] - bounds[0]) / 2:.{digits}f}" if bounds else "")
+
+
+def hardware():
+    cpuinfo = Path("/proc/cpuinfo")
+    names = [line for line in cpuinfo.read_text().splitlines() if "model name" in line] if cpuinfo.exists() else []
+    return f"{len(usable_cores())} cores of {names[0].split(': ')[1] if names else platform.processor()}"
+
+
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def peer_python(peer):
+    """An interpreter with `peers/PEER.txt` installed from PyPI. DROPAC_PEER_PYTHON names one that is ready."""
+    if "DROPAC_PEER_PYTHON" in os.environ:
+        return os.environ["DROPAC_PEER_PYTHON"]
+    folder = SCRATCH / f"venv-{peer}"
+    if not (folder / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "-qr", HERE / "peers" / f"{peer}.txt"], check=True)
+        (folder / "ready").touch()
+    return str(folder / "bin/python")
+
+
+def run_peer(peer, script, **arguments):
+    """Runs `peers/SCRIPT.py` with its arguments as JSON, and reads its last line as JSON."""
+    command = [peer_python(peer), HERE / "peers" / f"{script}.py", json.dumps(arguments)]
+    SCRATCH.mkdir(parents=True, exist_ok=True)
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, cwd=SCRATCH).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def snapshots(env, steps):
+    """Policies of rising skill: one default SAC run on clean rewards, after each of these step counts."""
+    paths = [SCRATCH / "policies" / f"{env}-{count}.safetensors" for count in steps]
+    if not all(path.exists() for path in paths):
+        with dropac.SAC(env, seed=1000, device="cpu") as agent:
+            for count, path in zip(steps, paths, strict=True):
+                agent.learn(count - agent.num_timesteps).save(path)
+    return [dropac.load(path) for path in paths]

@@ -1,0 +1,38 @@
+"""What a policy sees and does, described without Gymnasium."""
+
+from typing import Any, NamedTuple
+
+from dropac.errors import InputError
+from dropac.inference.actions import Actions, actions_from_tree
+from dropac.inference.observations import ObservationLayout
+
+
+class Spaces(NamedTuple):
+    observations: ObservationLayout
+    actions: Actions
+
+    def acting_in(self, env: "Spaces") -> "Spaces":
+        """A policy's spaces as they apply in an environment, or an error if it cannot act there.
+
+        A policy from a log knows columns and the range of the logged actions, so it asks for no more than those.
+        """
+        if self.observations.schema is None:
+            actions = env.actions if self == env else None
+        else:
+            actions = self.actions.taken_by(env.actions) if self.observations.reads(env.observations.columns) else None
+        if actions is None:
+            raise InputError(
+                f"The policy is for {self}, but the environment has {env}. Use the environment that it was trained for."
+            )
+        return Spaces(self.observations, actions)
+
+    def __str__(self) -> str:
+        parts = ", ".join(f"{part.name} of shape {part.shape}" for part in self.observations.parts)
+        return f"{parts} and {self.actions}"
+
+    def to_tree(self) -> dict[str, Any]:
+        return {"observations": self.observations.to_tree(), "actions": self.actions.to_tree()}
+
+    @classmethod
+    def from_tree(cls, tree: dict[str, Any]) -> "Spaces":
+        return cls(ObservationLayout.from_tree(tree["observations"]), actions_from_tree(tree["actions"]))
