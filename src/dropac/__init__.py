@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from dropac.inference.policy import Policy as Policy
     from dropac.inference.policy import load as load
     from dropac.learner import targets as targets
+    from dropac.runs.collect import collect as collect
 
 __version__ = "0.1.0"
 
@@ -29,6 +30,7 @@ _HOMES = {
     "TD3": "agents.agent",
     "EnergyAC": "agents.agent",
     "read_log": "data.logs.read",
+    "collect": "runs.collect",
     "resume": "agents.agent",
     "DropacError": "errors",
     "export_onnx": "inference.export",

@@ -88,9 +88,9 @@ class Config:
     """The actor's learning rate, as a multiple of the critic's."""
     model_lr_scale: Positive = 0.3
     """The reward and value models' learning rate, as a multiple of the critic's."""
-    tau: Rate = 0.005
+    tau: Rate = 0.01
     """Polyak rate of the target networks, applied at each actor update."""
-    policy_delay: Count = 1
+    policy_delay: Count = 2
     """Critic updates for each actor update."""
     updates_per_step: Positive = 1.0
     """Critic updates for each transition."""
@@ -112,7 +112,7 @@ class Config:
     """TD3: the bound on that noise."""
     saturation_penalty: NonNegative = 1e-3
     """TD3, DDPG: weight of the penalty that keeps the actor's tanh from saturating."""
-    round_length: Count = 32
+    round_length: Count = 16
     """Energy: actor updates in a round, during which the policy π_k is frozen."""
     rounds: Count | None = None
     """Energy: K. If set, β_k and τ_k follow the paper's schedules for that many rounds."""
@@ -158,7 +158,9 @@ class Config:
         for name in options.keys() - _KINDS.keys():
             raise InputError(f"Unknown option {name!r}.{did_you_mean(name, _KINDS)}")
         algo, preset = (checked(n, options.get(n, getattr(cls, n)), _KINDS[n]) for n in ("algo", "preset"))
-        implied = _ALGOS[algo] | (_TEXTBOOK if preset == "textbook" else {})
+        implied = _ALGOS[algo] | (
+            _TEXTBOOK | {"policy_delay": 2 if algo == "td3" else 1} if preset == "textbook" else {}
+        )
         target = checked("target", options.get("target", implied.get("target", cls.target)), TargetName)
         settings = implied | _TARGETS.get(target, {}) | _LOGS.get(log, {}) | dict(options)
         window = checked("window", settings.get("window", cls.window), Count)
@@ -179,8 +181,8 @@ _CHANGEABLE_ON_RESUME = {"checkpoint_every", "device", "eval_episodes", "eval_ti
 
 _ALGOS: dict[str, dict[str, Any]] = {
     "sac": {},
-    "td3": {"policy_delay": 2, "tau": 0.01},
-    "ddpg": {"n_critics": 1, "target_policy_noise": 0.0},
+    "td3": {},
+    "ddpg": {"n_critics": 1, "target_policy_noise": 0.0, "policy_delay": 1, "tau": 0.005},
     "energy": {},
 }
 _LOGS: dict[str | None, dict[str, Any]] = {

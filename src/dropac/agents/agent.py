@@ -1,4 +1,4 @@
-"""SAC, TD3 and DDPG, with the habits of Stable-Baselines3."""
+"""SAC, TD3, DDPG and EnergyAC, with the habits of Stable-Baselines3."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ from dropac.inference.policy import Policy, load
 from dropac.runs.folder import RunFolder
 from dropac.runs.session import Code, Session
 from dropac.runs.sinks import Watcher, progress_bars, require_tensorboard, tensorboard
-from dropac.runs.summary import denoising_in_words
+from dropac.runs.summary import denoising_in_words, summarise
 
 FilePath = str | os.PathLike[str]
 
@@ -39,11 +39,21 @@ class Agent:
     algo: ClassVar[Algo]
 
     def __init__(self, *positional: Any, env: Any = None, policy: Any = None, **keywords: Any) -> None:
-        settings = self._take(keywords, environment_among(positional, policy, env))
-        if settings.setdefault("algo", self.algo) != self.algo:
-            raise InputError(f"The class chooses the algorithm: leave algo= out of {type(self).__name__}(...).")
-        self.config = Config.from_options(settings)
+        self.config = self._configured(self._take(keywords, environment_among(positional, policy, env)))
         self._start()
+
+    @classmethod
+    def from_log(cls, log: Any, env: Any = None, **keywords: Any) -> Self:
+        """An agent that learns from a log, or from anything that `dropac.read_log` reads. Steps count updates.
+
+        `env` gives the action bounds and the evaluations. It is learned from only after `set_env`.
+        """
+        from dropac.data.logs.read import read_log
+
+        log, agent = read_log(log), cls.__new__(cls)
+        agent.config = cls._configured(agent._take(keywords, env), "discrete" if log.discrete else "continuous")
+        agent._start(log)
+        return agent
 
     @classmethod
     def load(cls, path: FilePath, env: Any = None, **keywords: Any) -> Self:
@@ -68,13 +78,16 @@ class Agent:
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = False,
         progress_bar: bool = False,
+        env: Any = None,
     ) -> Self:
         """Trains for this many more steps or, given none, finishes a resumed run.
 
         A callback, or each of a list, is called with every record and ends training by returning False.
         Stable-Baselines3's callbacks work too. `log_interval` and `reset_num_timesteps` change nothing: every
-        episode is recorded, and the count of steps always goes on.
+        episode is recorded, and the count of steps always goes on. `env` is short for `set_env(env)`.
         """
+        if env is not None:
+            self.set_env(env)
         session = self._session or self._start()
         goal = session.goal
         if total_timesteps is not None or goal == 0:
@@ -90,7 +103,7 @@ class Agent:
                 watchers.append(stack.enter_context(self._progress(goal)))
             session.run(goal, watchers)
         if session.recorder is not None:
-            session.summarise()
+            summarise(session)
         if shown and (words := denoising_in_words(**session.loop.denoising())):  # type: ignore[arg-type]
             print(words, file=sys.stderr)
         return self
@@ -132,16 +145,17 @@ class Agent:
         return self.policy.save(path)
 
     def set_env(self, env: Any) -> None:
-        """Goes on in another environment, with the networks as they are and an empty buffer."""
-        self._saved = self.policy
-        self.close()
-        self._code, self._out = self._code._replace(env=env), None if self._session else self._out
-        self.config = replace(self.config, **_NEW_ENVIRONMENT, tensorboard=False)
-        self._start()
+        """Learns in this environment from now on. The buffer is kept, and with it any log."""
+        if self._session is not None:
+            self._session.switch_to(env)
+        else:
+            self._code, self.config = self._code._replace(env=env), replace(self.config, **_NEW_ENVIRONMENT)
+            self._start()
 
     def get_env(self) -> Any:
-        """The training environment: the first, if there are several."""
-        return self._session and self._session.collector.episodes.stepper.envs[0]
+        """The training environment, the first if there are several; None while none is open."""
+        stepper = self._session and self._session.envs.stepper
+        return stepper and stepper.envs[0]
 
     def get_vec_normalize_env(self) -> Any:
         """Stable-Baselines3's `VecNormalize` around the environment, or None. Its callbacks ask for this."""
@@ -175,12 +189,21 @@ class Agent:
         self._saved: Policy | None = None
         return settings
 
-    def _start(self) -> Session:
+    @classmethod
+    def _configured(cls, settings: dict[str, Any], log: Any = None) -> Config:
+        if settings.get("algo", cls.algo) != cls.algo:
+            raise InputError(f"The class chooses the algorithm: leave algo= out of {cls.__name__}(...).")
+        return Config.from_options(settings | {"algo": cls.algo}, log)
+
+    def _start(self, log: Any = None) -> Session:
         if self.config.tensorboard and self._out is None:
             raise InputError("tensorboard=True writes into the run folder. Give out=, or use tensorboard_log=.")
         if self._code.env is None and self._saved is not None:
             self._code = self._code._replace(env=stored_id(self._saved.env_id))
-        session = Session(self.config, self._code, self._saved)
+        if log is None:
+            session = Session.online(self.config, self._code, self._saved)
+        else:
+            session = Session.offline(self.config, self._code, log)
         if self._out is not None:
             session.record_into(Path(self._out))
         self._session = session

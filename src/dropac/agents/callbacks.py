@@ -68,7 +68,9 @@ def _at_every_step(on_step: Callable[..., Any], variables: dict[str, Any], sessi
 
 
 def _step_variables(session: Session, records: list[Record]) -> dict[str, Any]:
-    episodes = session.collector.episodes
+    if session.loop.collector is None:
+        return {"rewards": np.zeros(0), "dones": np.zeros(0, bool), "infos": []}
+    episodes = session.loop.collector.episodes
     transitions = [transition for transition in episodes.last_transitions if transition is not None]
     dones = [transition.terminated or transition.truncated for transition in transitions]
     ended = (record for record in records if record["kind"] == "episode")

@@ -1,4 +1,4 @@
-"""`dropac evaluate` and `dropac export`."""
+"""`dropac evaluate`, `dropac collect` and `dropac export`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,15 +36,15 @@ class Rollouts:
     json: Switch = False
     """Print the result as one JSON object."""
 
-    def environment(self, policy: "Policy", **kwargs: Any) -> Any:
+    def environment(self, policy: "Policy | None", **kwargs: Any) -> Any:
         from dropac.envs.source import opened_for_evaluation, stored_id
 
         for name, kind in (("episodes", Count), ("seed", Whole), ("eval_time_limit", Count | None)):
             checked(name, getattr(self, name), kind)
-        env = self.env or stored_id(policy.env_id)
-        trained_with = policy.config.env_kwargs if env == policy.env_id else {}
-        env_kwargs = trained_with | keyword_arguments(self.env_kwargs) | kwargs
-        return opened_for_evaluation(env, env_kwargs, self.noise, self.eval_time_limit or policy.config.eval_time_limit)
+        env = self.env or stored_id(policy and policy.env_id)
+        trained_with = policy.config.env_kwargs if policy and env == policy.env_id else {}
+        limit = self.eval_time_limit or (policy and policy.config.eval_time_limit)
+        return opened_for_evaluation(env, trained_with | keyword_arguments(self.env_kwargs) | kwargs, self.noise, limit)
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,33 @@ class Evaluate(Rollouts):
             f"Video: {self.video}" if self.video else None,
         ]
         print_result(result, words, self.json)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collect(Rollouts):
+    """Record a log of a policy's sampled actions, with their exact propensities. POLICY may be `uniform`."""
+
+    out: Path
+    """The log to write: .csv, .parquet or .jsonl."""
+    explore: float = 0.0
+    """The probability of a uniformly random action, in place of the policy's."""
+
+    def run(self, arguments: list[str]) -> None:
+        from dropac.data.logs.write import check_destination, write_log
+        from dropac.inference.policy import load
+        from dropac.runs.collect import record
+
+        check_destination(self.out)
+        policy = None if self.policy == Path("uniform") else load(self.policy)
+        if policy is None and self.env is None:
+            raise InputError("Name the environment to act in, with --env.")
+        with self.environment(policy) as stepper:
+            log = record(policy, stepper, self.episodes, self.seed, self.explore)
+        write_log(log, self.out)
+        mean = float(log.returns().mean())
+        words = f"Wrote {len(log):,} steps of {log.n_episodes:,} episodes to {self.out}. Mean return: {number(mean)}"
+        result = {"out": str(self.out), "steps": len(log), "episodes": log.n_episodes, "mean": mean}
+        print_result(result, [words], self.json)
 
 
 @dataclass(frozen=True)

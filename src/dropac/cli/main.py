@@ -8,12 +8,12 @@ from typing import Any
 import tyro
 
 from dropac import __version__
-from dropac.cli.evaluate import Evaluate, Export
+from dropac.cli.evaluate import Collect, Evaluate, Export
 from dropac.cli.output import show_warnings_plainly
 from dropac.cli.train import Resume, Train
 from dropac.errors import DropacError
 
-Command = Train | Resume | Evaluate | Export
+Command = Train | Resume | Evaluate | Export | Collect
 
 
 def main(arguments: list[str] | None = None) -> None:

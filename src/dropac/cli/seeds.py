@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from dropac.cli.output import number, print_result, say, show_warnings_plainly, with_interval
+from dropac.envs.source import stored_id
 from dropac.errors import InputError
 from dropac.maths.intervals import mean_interval
 from dropac.maths.streams import Purpose, derived_seed
@@ -14,7 +15,7 @@ from dropac.runs.folder import RunFolder
 from dropac.runs.parallel import Report, run_jobs
 from dropac.runs.session import Code, Session
 from dropac.runs.sinks import progress_bars
-from dropac.runs.summary import denoising_in_words, draw_curve
+from dropac.runs.summary import denoising_in_words, draw_curve, summarise
 from dropac.training.records import Record
 
 _FINAL_EPISODES = 10
@@ -53,7 +54,7 @@ def finish_runs(
 def _finish(folder: RunFolder, code: Code, changes: dict[str, Any], goal: int, report: Report) -> Any:
     """The run's summary, or None if it was stopped short."""
     show_warnings_plainly()
-    session = Session.resumed(folder, code, changes)
+    session = Session.resumed(folder, code, {name: value for name, value in changes.items() if name != "online"})
     loop, reported_at, latest = session.loop, 0.0, {"kind": "start"}
 
     def watch(records: list[Record]) -> bool:
@@ -67,11 +68,15 @@ def _finish(folder: RunFolder, code: Code, changes: dict[str, Any], goal: int, r
     try:
         if goal < min(loop.steps, session.goal):
             raise InputError(f"--steps is the new total, and {folder.path} is at step {loop.steps:,}. Give more.")
+        if changes.get("online") and loop.offline:
+            session.switch_to(session.code.env or stored_id(None))
         session.run(goal, [watch])
         if loop.steps < goal:
             return None
         evaluation = session.evaluate(_FINAL_EPISODES, derived_seed(session.config.seed, Purpose.EVALUATION))
-        return session.summarise(evaluation) | {"policy": str(folder.policy)}
+        if evaluation is None and session.validation and loop.offline:
+            evaluation = session.validation.score(loop.policy())
+        return summarise(session, evaluation) | {"policy": str(folder.policy)}
     finally:
         session.close()
 
@@ -98,6 +103,11 @@ def _in_words(result: dict[str, Any]) -> list[str | None]:
 
 def _returns_in_words(run: dict[str, Any]) -> str | None:
     clean, observed = run["clean_return"], run["observed_return"]
+    if "logged_mean" in run:
+        return (
+            f"Rough estimate on held-out episodes: {number(run['observed_mean'])}, against a logged "
+            f"{number(run['logged_mean'])}. For an interval and a verdict, run dropac ope."
+        )
     if clean is None:
         return None
     both = number(clean) if clean == observed else f"{number(clean)} clean, {number(observed)} observed"

@@ -2,25 +2,33 @@
 
 import itertools
 import re
-from dataclasses import dataclass, field, replace
+from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 
+from dropac.cli.log_options import LogFlags, LogOptions
 from dropac.cli.options import Settings, Switch, keyword_arguments, read_toml, typed_flags
 from dropac.config import Config, Count, Whole, checked
-from dropac.errors import InputError
+from dropac.errors import DiscreteActionsError, InputError
+
+_PLACES = ("env", "eval_env", "data", "out")
 
 
 @dataclass(frozen=True)
 class Train:
-    """Train a policy in an environment."""
+    """Train a policy, in an environment or from a log."""
 
-    env: tyro.conf.Positional[Annotated[str | None, tyro.conf.arg(metavar="ENV")]] = None
+    environment: tyro.conf.Positional[Annotated[str | None, tyro.conf.arg(metavar="ENV")]] = None
     """A Gymnasium id, or module:Id for your own."""
+    data: str | None = None
+    """A log to learn from, in place of an environment."""
+    env: str | None = None
+    """With --data: an environment that gives the action bounds and the evaluations."""
     steps: int = 100_000
-    """Transitions to learn from."""
+    """Transitions to learn from; with --data, updates."""
     seeds: Annotated[tuple[int, ...], tyro.conf.arg(aliases=["--seed"])] = (0,)
     """One run for each, spread across the cores."""
     out: Path | None = None
@@ -35,30 +43,34 @@ class Train:
     """Print the result as one JSON object."""
     settings: Annotated[Settings, tyro.conf.arg(name="")] = field(default_factory=Settings)
 
+    log_options: LogFlags = field(default_factory=LogOptions)
+
     def run(self, arguments: list[str]) -> None:
         options = self._options(arguments)
-        env, eval_env = (checked(name, options.pop(name, None), str | None) for name in ("env", "eval_env"))
-        if env is None:
-            raise InputError("Name an environment, as in: dropac train Pendulum-v1")
+        env, eval_env, data, out = (checked(name, options.pop(name, None), str | None) for name in _PLACES)
+        if env is None and data is None:
+            raise InputError("Name an environment or a log: dropac train Pendulum-v1, or dropac train --data log.csv")
+        if data is None and self.log_options != LogOptions():
+            raise InputError("The options for reading a log need --data.")
         steps = checked("steps", options.pop("steps", self.steps), Count)
         seeds = checked("seeds", options.pop("seeds", self.seeds), tuple[Whole, ...])
         if len(set(seeds)) < len(seeds):
             raise InputError("Each seed may be given once only.")
-        out = checked("out", options.pop("out", None), str | None)
-        config = Config.from_options(options)
+        Config.from_options(options)
 
         from dropac.cli.seeds import finish_runs
         from dropac.runs.folder import RunFolder
-        from dropac.runs.session import Code, Session
+        from dropac.runs.session import Code
 
-        root = Path(out) if out else _unused_folder(env, config)
-        folders = [RunFolder.vacant(root, seed) for seed in seeds]
-        # Whatever can be refused is refused before a folder exists.
-        session = Session(replace(config, seed=seeds[0]), Code(env, eval_env))
-        session.close()
-        for folder, seed in zip(folders, seeds, strict=True):
-            folder.create(replace(session.manifest(steps), config=replace(config, seed=seed)))
-        finish_runs(root, folders, Code(env, eval_env), {}, None, self.json)
+        for seed in seeds if out else ():
+            RunFolder.vacant(Path(out), seed)
+        code, log = Code(env, eval_env), None if data is None else self.log_options.read(data)
+        # Every seed's folder is made first, so that `resume` finishes them all wherever this is stopped.
+        for seed in seeds:
+            with closing(_session(options | {"seed": seed}, code, log)) as session:
+                out = out or _unused_folder(Path(data).stem if data else env, session.config)
+                session.record_into(Path(out), steps)
+        finish_runs(Path(out), [RunFolder(Path(out, f"seed-{seed}")) for seed in seeds], code, {}, None, self.json)
 
     def _options(self, arguments: list[str]) -> dict[str, Any]:
         options = read_toml(self.config) if self.config else {}
@@ -68,7 +80,7 @@ class Train:
         own = {name: value for name, value in flags.items() if name not in ("config", "json", "env_kwargs")}
         from_file = checked("env_kwargs", options.get("env_kwargs", {}), dict)
         options |= typed_flags(self.settings, arguments) | own
-        options |= {name: str(value) for name, value in (("env", self.env), ("out", self.out)) if value}
+        options |= {name: str(value) for name, value in (("env", self.environment), ("out", self.out)) if value}
         return options | {"env_kwargs": from_file | keyword_arguments(self.env_kwargs)}
 
 
@@ -84,6 +96,8 @@ class Resume:
     """The new total of steps."""
     eval_env: str | None = None
     """Your own evaluation environment, named again."""
+    online: Switch = False
+    """Take a run from a log into the environment, keeping the log in its buffer."""
     eval_time_limit: int | None = None
     """Cut evaluation episodes after this many steps."""
     device: str | None = None
@@ -98,10 +112,23 @@ class Resume:
         from dropac.runs.folder import RunFolder
         from dropac.runs.session import Code
 
-        given = {"eval_time_limit": self.eval_time_limit, "device": self.device}
+        given = {"eval_time_limit": self.eval_time_limit, "device": self.device, "online": self.online}
         changes = {name: value for name, value in given.items() if value is not None}
         folders = RunFolder.found_in(self.folder)
         finish_runs(self.folder, folders, Code(self.env, self.eval_env), changes, steps, self.json)
+
+
+def _session(options: dict[str, Any], code: Any, log: Any) -> Any:
+    from dropac.runs.session import Session
+
+    try:
+        if log is None:
+            return Session.online(Config.from_options(options), code)
+        return Session.offline(Config.from_options(options, "discrete" if log.discrete else "continuous"), code, log)
+    except DiscreteActionsError:
+        if "algo" in options:
+            raise
+    return _session(options | {"algo": "energy"}, code, log)
 
 
 def _unused_folder(env: str, config: Config) -> Path:

@@ -10,31 +10,39 @@ from dropac.data.rows import RowLayout
 from dropac.errors import InputError
 
 
-def require_memory(layout: RowLayout, rows: int) -> None:
+def require_memory(layout: RowLayout, rows: int, remedy: str = "Lower buffer_size.") -> None:
     needed, available = rows * layout.width * 4, psutil.virtual_memory().available
     if needed > available:
         raise InputError(
-            f"A buffer of {rows:,} transitions needs {needed / 1e9:,.1f} GB of memory, and "
-            f"{available / 1e9:.1f} GB is free. Lower buffer_size, to {rows * available // needed // 2:,} or so."
+            f"A buffer of {rows:,} transitions needs {needed / 1e9:,.1f} GB of memory, but only "
+            f"{available / 1e9:.1f} GB is free, enough for {rows * available // needed:,}. {remedy}"
         )
 
 
 class Replay:
+    """Its streams are a log, which is never overwritten, and one ring for each environment."""
+
     def __init__(self, layout: RowLayout, capacities: Sequence[int]) -> None:
         require_memory(layout, sum(capacities))
         self.layout = layout
         self.capacities = list(capacities)
-        self.offsets = np.cumsum([0, *capacities[:-1]])
+        self.offsets = np.cumsum([0, *capacities], dtype=int)[:-1]
         self.added = [0] * len(capacities)
         # The system gives these pages out only as they are written, so unused capacity costs nothing.
         self.rows = np.zeros((sum(capacities), layout.width), np.float32)
 
     @classmethod
-    def blank(cls, layout: RowLayout) -> "Replay":
-        """One row of zeros, to give samples their shapes before there is data."""
-        replay = cls(layout, [1])
-        replay.added = [1]
+    def holding(cls, layout: RowLayout, rows: np.ndarray) -> "Replay":
+        """One full stream of these packed rows."""
+        replay = cls(layout, [len(rows)])
+        replay.rows, replay.added = rows, [len(rows)]
         return replay
+
+    def with_streams(self, capacities: list[int]) -> "Replay":
+        """These rows, with further empty streams after them."""
+        tree = self.to_tree()
+        more = {"capacities": self.capacities + capacities, "added": self.added + [0] * len(capacities)}
+        return Replay.from_tree(self.layout, tree | more)
 
     @property
     def sizes(self) -> np.ndarray:
@@ -87,12 +95,10 @@ class Replay:
         held = [self.rows[offset : offset + size] for offset, size in zip(self.offsets, self.sizes, strict=True)]
         return {"capacities": self.capacities, "added": self.added, "rows": held}
 
-    def restore(self, tree: dict[str, Any]) -> None:
-        if tree["capacities"] != self.capacities:
-            raise InputError(
-                f"This run stepped {len(tree['capacities'])} environments together, but the one given has "
-                f"{len(self.capacities)}. Give it as many as before."
-            )
-        self.added = list(tree["added"])
-        for offset, rows in zip(self.offsets, tree["rows"], strict=True):
-            self.rows[offset : offset + len(rows)] = rows
+    @classmethod
+    def from_tree(cls, layout: RowLayout, tree: dict[str, Any]) -> "Replay":
+        replay = cls(layout, tree["capacities"])
+        replay.added = list(tree["added"])
+        for offset, rows in zip(replay.offsets, tree["rows"], strict=False):
+            replay.rows[offset : offset + len(rows)] = rows
+        return replay

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from dropac.inference.spaces import Spaces
 from dropac.maths.arrays import Array
 
@@ -50,6 +52,12 @@ class RowLayout:
     @property
     def width(self) -> int:
         return self.columns[-1] + 1
+
+    def pack(self, rows: Rows) -> np.ndarray:
+        packed = np.empty((len(rows.reward), self.width), np.float32)
+        for column, values in zip(self.columns, rows, strict=True):
+            packed[:, column] = values
+        return packed
 
     def unpack(self, packed: Array) -> Rows:
         return Rows(*(packed[..., column] for column in self.columns))

@@ -170,6 +170,19 @@ def with_noise(env: gym.Env, noise: str | None) -> gym.Env:
     return KINDS[kind](*arguments.args)
 
 
+def corrupted_rewards(log: Any, noise: str, seed: int) -> np.ndarray:
+    """A log's rewards, as the wrapper for `noise` would have given them."""
+    stand_in: gym.Env = gym.Env()
+    stand_in.observation_space = gym.spaces.Box(-np.inf, np.inf, log.observations.shape[1:])
+    wrapper: Any = with_noise(stand_in, noise)
+    rewards = np.empty(len(log))
+    for row, step in enumerate(log.steps):
+        if step == 0:
+            wrapper.reset(seed=None if row else seed)
+        rewards[row] = wrapper.corrupt(log.rewards[row], log.next_observations[row])
+    return rewards
+
+
 def _level(std: float) -> float:
     return checked("The noise's standard deviation", std, NonNegative)
 

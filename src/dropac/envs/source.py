@@ -14,6 +14,7 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TimeLimit
 
+import dropac.envs.exact  # noqa: F401  (registers the dropac/ tasks)
 from dropac.envs.noise import with_noise
 from dropac.envs.stepping import PlainStepper, StableBaselinesStepper, Stepper, VectorStepper
 from dropac.errors import InputError, missing_extra
@@ -23,13 +24,13 @@ def is_instance(env: Any) -> bool:
     return isinstance(env, gym.Env | VectorEnv) or hasattr(type(env), "step_wait")
 
 
-def stored_id(env_id: str | None) -> str:
+def stored_id(env_id: str | None, option: str = "--env (in Python, env=)") -> str:
     """The id that a file names, if making it imports nothing on the file's word."""
     if env_id is None or ":" in env_id or env_id not in gym.registry:
-        trained_on = "an environment of your own" if env_id is None else repr(env_id)
+        trained_on = "no environment with an id" if env_id is None else repr(env_id)
         raise InputError(
-            f"This was trained on {trained_on}, and a saved file never causes an import. "
-            "Name the environment again, with --env (in Python, env=)."
+            f"The file names {trained_on}, and a saved file never causes an import. "
+            f"Name the environment again, with {option}."
         )
     return env_id
 

@@ -79,7 +79,8 @@ class Engine:
     def compile(self, scales: Scales) -> None:
         if self._compiled is None:
             use_compilation_cache()
-            draws = self.draw(Replay.blank(self.learner.layout), 0)
+            layout = self.learner.layout
+            draws = self.draw(Replay.holding(layout, np.zeros((1, layout.width), np.float32)), 0)
             update = jax.jit(partial(update_block, self.learner), donate_argnums=0)
             options = {"xla_cpu_prefer_vector_width": 512} if self.device.platform == "cpu" else None
             self._compiled = update.lower(self._state, scales, draws).compile(options)

@@ -31,6 +31,9 @@ class Manifest:
     """The step that the run is meant to reach."""
     eval_env: str | None = None
     warmup_policy: bool = False
+    from_log: bool = False
+    offline: bool = False
+    """Whether a run from a log has yet to go online."""
 
 
 class RunFolder:

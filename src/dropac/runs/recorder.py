@@ -4,17 +4,20 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from dropac.errors import DropacError, InputError
-from dropac.inference.archive import read_archive, write_archive
+from dropac.inference.archive import write_archive
 from dropac.inference.policy import load
 from dropac.runs.folder import RunFolder
-from dropac.training.loop import Loop
 from dropac.training.records import Record
+
+if TYPE_CHECKING:
+    from dropac.runs.session import Session
 
 _SHORTEST_PERIOD_SECONDS = 30.0
 _PERIOD_IN_SAVES = 100
@@ -22,32 +25,21 @@ _PERIOD_IN_SAVES = 100
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, loop: Loop, state: Callable[[], dict[str, Any]]) -> None:
-        self.folder, self.loop, self.state = folder, loop, state
-        self.lengths = [0, 0]
+    def __init__(
+        self, folder: RunFolder, session: "Session", lengths: Sequence[int] = (0, 0), seconds: float = 0.0
+    ) -> None:
+        # Weak, so that dropping an agent closes its environments at once.
+        self.folder, self.session, self.loop = folder, weakref.proxy(session), session.loop
+        self.lengths = list(lengths)
         """The bytes of the metrics and of the timings that belong to this run's history."""
-        self.seconds = 0.0
-        self.saving_seconds = 0.0
+        self.seconds, self.saving_seconds = seconds, 0.0
         self._checkpoint_seen = self._checkpoint_identity()
         self._files: list[BinaryIO] = []
 
-    def restore(self, restore_state: Callable[[dict[str, Any]], None]) -> None:
-        """Does nothing for a run that was stopped before its first checkpoint: that starts again."""
-        if self._checkpoint_seen is None:
-            if self.folder.policy.exists():
-                raise InputError(
-                    f"{self.folder.checkpoint} is missing, so this run cannot be resumed. "
-                    "To train on from its policy, use SAC.load(path, env=...), or TD3's or DDPG's."
-                )
-            return
-        with read_archive(self.folder.checkpoint, "checkpoint") as tree:
-            self.lengths, self.seconds = tree["lengths"], tree["seconds"]
-            restore_state(tree["state"])
-
     @contextmanager
-    def recording(self, goal: int) -> Iterator[Callable[[list[Record]], None]]:
+    def recording(self) -> Iterator[Callable[[list[Record]], None]]:
         with self.folder.locked(), self._appending():
-            self.folder.write_manifest(replace(self.folder.manifest(), config=self.loop.config, steps=goal))
+            self.folder.write_manifest(self.session.manifest())
             self._best = load(self.folder.best).training.get("score") if self.folder.best.exists() else None
             self._clock = self._saved_at = time.monotonic()
             self._saved_step, self._period = self.loop.steps, _SHORTEST_PERIOD_SECONDS
@@ -57,8 +49,8 @@ class Recorder:
         started = time.monotonic()
         for file in self._files:
             os.fsync(file.fileno())
-        tree = {"state": self.state(), "lengths": self.lengths, "seconds": self._elapsed()}
-        write_archive(self.folder.checkpoint, "checkpoint", tree)
+        own = {"lengths": self.lengths, "seconds": self._elapsed()}
+        write_archive(self.folder.checkpoint, "checkpoint", self.session.to_tree() | {"recorder": own})
         self._checkpoint_seen = self._checkpoint_identity()
         self.loop.policy().save(self.folder.policy)
         if self._best is None:
@@ -74,7 +66,7 @@ class Recorder:
                 # Apart from the metrics, which are then the same to the byte however a run was interrupted.
                 self._append(1, {"step": record["step"], "seconds": round(self._elapsed(), 3)})
             if record["kind"] == "eval":
-                self._keep_if_best(record["observed_mean"])
+                self._keep_if_best(record)
         if self._checkpoint_due():
             self.save()
 
@@ -83,11 +75,13 @@ class Recorder:
             return self.loop.steps // every > self._saved_step // every
         return time.monotonic() > self._saved_at + self._period
 
-    def _keep_if_best(self, score: float) -> None:
+    def _keep_if_best(self, record: Record) -> None:
+        score, validation = record["observed_mean"], self.session.validation
         # The score lives in the file, which may be newer than the checkpoint that a run resumes from.
         if score > (-math.inf if self._best is None else self._best):
             policy, self._best = self.loop.policy(), score
-            replace(policy, training=policy.training | {"score": score}).save(self.folder.best)
+            seen = policy.seen + ([validation.marks] if "logged_mean" in record else [])
+            replace(policy, seen=seen, training=policy.training | {"score": score}).save(self.folder.best)
 
     def _append(self, index: int, record: Record) -> None:
         line = (json.dumps(record) + "\n").encode()

@@ -1,5 +1,6 @@
 """What a run came to: its figures, in data and in words, and its learning curve."""
 
+import json
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -7,10 +8,23 @@ from typing import Any
 import numpy as np
 
 from dropac.inference.archive import write_atomically
-from dropac.runs.folder import RunFolder
+from dropac.runs.folder import RunFolder, write_json
+from dropac.runs.session import Session
 from dropac.training.records import Record
 
 _CURVE_POINTS = 60
+
+
+def summarise(session: Session, evaluation: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Writes the summary and the curve of a session that has a run folder."""
+    assert session.recorder is not None
+    recorder, loop, folder = session.recorder, session.loop, session.recorder.folder
+    summary: dict[str, Any] = {"seed": session.config.seed, "steps": loop.steps}
+    summary |= {"seconds": round(recorder.seconds, 2), "checkpoint_seconds": round(recorder.saving_seconds, 2)}
+    summary |= last_fifth(folder.records("episode"), loop.steps) | loop.denoising() | (evaluation or {})
+    write_json(folder.summary, summary)
+    draw_curve([folder], folder.curve)
+    return summary
 
 
 def last_fifth(episodes: list[Record], steps: int) -> dict[str, float | None]:
@@ -53,7 +67,10 @@ def draw_curve(folders: list[RunFolder], path: Path) -> None:
 
 def _draw_seed(axes: Any, folder: RunFolder, labelled: bool) -> None:
     episodes = folder.records("episode")
-    evaluations = [record for record in folder.records("eval") if "mean" in record]
+    scores = folder.records("eval")
+    final = json.loads(folder.summary.read_text())
+    scores += [] if scores and scores[-1]["step"] == final["steps"] else [final | {"step": final["steps"]}]
+    evaluations, estimates = ([score for score in scores if name in score] for name in ("mean", "logged_mean"))
     noisy = any(episode["clean_return"] != episode["observed_return"] for episode in episodes)
     series = [
         (
@@ -64,6 +81,8 @@ def _draw_seed(axes: Any, folder: RunFolder, labelled: bool) -> None:
         ),
         (episodes, "clean_return", "training, clean" if noisy else "training", {"color": "C0"}),
         (evaluations, "mean", "evaluation", {"color": "C1", "marker": "o", "markersize": 4}),
+        (estimates, "observed_mean", "estimated on held-out episodes", {"color": "C2", "marker": "o", "markersize": 4}),
+        (estimates, "logged_mean", "logging policy", {"color": "0.5", "linestyle": "--", "marker": "_"}),
     ]
     for records, name, label, style in series:
         if records:

@@ -67,6 +67,8 @@ class Episodes:
         envs = self.stepper.envs
         if tree is None or not all(map(snapshot.can_restore, envs)) or not all(map(snapshot.fits, envs, tree["envs"])):
             return False
+        if len(tree["running"]) != self.stepper.count:
+            return False
         self.stepper.reset(0)
         for env, state in zip(envs, tree["envs"], strict=True):
             snapshot.restore(env, state)

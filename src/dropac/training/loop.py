@@ -18,6 +18,7 @@ from dropac.learner.engine import Engine
 from dropac.learner.models import predicted_reward
 from dropac.learner.parts import Learner
 from dropac.learner.state import state_from_tree, state_to_tree
+from dropac.maths.streams import Purpose, stream
 from dropac.training.collector import Actor, Collector
 from dropac.training.records import Record
 from dropac.training.statistics import Statistics
@@ -26,7 +27,10 @@ Scorer = Callable[[Policy], dict[str, Any]]
 
 _DIVERGED = 1e4
 """Q has diverged at this multiple of the largest value that the rewards so far allow."""
-_COUNTERS = ("steps", "blocks", "evaluated", "observed", "sums", "recent_returns", "random_warmup")
+_STRETCH = 128
+"""The consecutive rows of a log that the reward model is scored on in each block."""
+_COUNTERS = ("steps", "blocks", "evaluated", "observed", "sums", "recent_returns")
+_PHASE = ("random_warmup", "offline", "offline_steps", "streams")
 
 
 class Loop:
@@ -39,6 +43,11 @@ class Loop:
         self.collector: Collector | None = None
         self.steps = self.blocks = self.evaluated = 0
         self.random_warmup = True
+        self.offline, self.offline_steps = False, 0
+        """Whether it is learning from a log alone, where a step is an update, and how many such steps it took."""
+        self.streams = 0
+        """How many of the buffer's streams, its last, are fed by environments."""
+        self.seen: list[Any] = []
         self.observed = list(replay.added)
         """How many rows of each stream the statistics have seen."""
         self.sums: dict[str, float] = {}
@@ -48,19 +57,29 @@ class Loop:
         self._policy: Policy | None = None
         self._copy_acting_networks()
 
+    def learn_offline(self, marks: Any) -> None:
+        """Learns from the log in the buffer, whose episodes `marks` names, until `collect_with`."""
+        self.offline, self.random_warmup, self.seen = True, False, [marks]
+        self.statistics.observe(self.learner.layout.unpack(self.replay.rows))
+        self.scales = self.statistics.scales()
+
+    def collect_with(self, collector: Collector, env_id: str | None) -> None:
+        count = collector.episodes.stepper.count
+        if count != self.streams:
+            self.replay = self.replay.with_streams([max(self.config.buffer_size // count, 1)] * count)
+            self.observed, self.streams = self.observed + [0] * count, count
+        self.collector, self.env_id, self.offline, self._policy = collector, env_id, False, None
+
     def advance(self) -> list[Record]:
-        """Steps each environment once, and starts the updates that are then due."""
-        assert self.collector is not None
-        config, before = self.config, self.steps
-        added, episodes = self.collector.step(None if self.warming_up else self.actor, self.replay, before)
-        self.steps, self._policy = before + added, None
-        records = [{"kind": "episode", "step": self.steps} | episode._asdict() for episode in episodes]
-        for episode in episodes:
-            self.recent_returns = (
-                self.recent_returns[0] + episode.observed_return,
-                self.recent_returns[1] + 1,
-            )
-        updates_due = (self.steps - config.learning_starts) * config.updates_per_step
+        """Takes one step, in every environment if there are any, and starts the updates that are then due."""
+        config, before, self._policy = self.config, self.steps, None
+        if self.collector is None:
+            self.steps, self.offline_steps, records = before + 1, self.offline_steps + 1, []
+        else:
+            records = self._step_environments(self.collector)
+        # After a log there is enough in the buffer to need no warm-up.
+        waiting = self.offline_steps or config.learning_starts
+        updates_due = self.offline_steps + (self.steps - waiting) * config.updates_per_step
         while (self.blocks + 1) * self.engine.block_updates <= updates_due:
             self._start_block()
         if self.blocks and self.steps // config.log_every > before // config.log_every:
@@ -96,6 +115,7 @@ class Loop:
                 reward_scale=float(self.scales.reward_scale),
                 steps=self.steps,
                 env_id=self.env_id,
+                seen=self.seen,
                 training={"learner": state_to_tree(state), "statistics": self.statistics.to_tree()},
             )
         return self._policy
@@ -104,25 +124,32 @@ class Loop:
         """Takes over a saved policy's networks, optimisers and statistics. It then acts during warm-up too."""
         self.engine.set_state(state_from_tree(self.engine.state(), policy.training["learner"]))
         self.statistics.restore(policy.training["statistics"])
-        self.scales, self.random_warmup, self._policy = self.statistics.scales(), False, None
+        self.scales, self.seen = self.statistics.scales(), policy.seen
+        self.random_warmup, self._policy = False, None
         self._copy_acting_networks()
 
     def to_tree(self) -> dict[str, Any]:
         return {
             "policy": self.policy().to_tree(),
-            "counters": {name: getattr(self, name) for name in _COUNTERS},
+            "counters": {name: getattr(self, name) for name in _COUNTERS + _PHASE},
             "actor": self.actor,
             "reward_model": self.reward_model,
             "replay": self.replay.to_tree(),
         }
 
     def restore(self, tree: dict[str, Any]) -> None:
-        self.start_from(Policy.from_tree(tree["policy"]))
-        for name in _COUNTERS:
+        """All that `start_from` and the buffer do not already bring back."""
+        for name in _COUNTERS + _PHASE:
             setattr(self, name, tree["counters"][name])
         self.actor = Actor(as_network(tree["actor"][0]), Normaliser(*tree["actor"][1]))
         self.reward_model = tree["reward_model"] and as_network(tree["reward_model"])
-        self.replay.restore(tree["replay"])
+
+    def _step_environments(self, collector: Collector) -> list[Record]:
+        added, episodes = collector.step(None if self.warming_up else self.actor, self.replay, self.steps)
+        self.steps += added
+        for episode in episodes:
+            self.recent_returns = (self.recent_returns[0] + episode.observed_return, self.recent_returns[1] + 1)
+        return [{"kind": "episode", "step": self.steps} | episode._asdict() for episode in episodes]
 
     def _start_block(self) -> None:
         # All that can be done while the last block still runs comes first.
@@ -136,14 +163,16 @@ class Loop:
 
     def _observe_new_rows(self) -> None:
         packed, self.observed = self.replay.since(self.observed), list(self.replay.added)
-        if not len(packed):
-            return
-        if self.reward_model is not None and self.blocks > 1:
-            batch = self.learner.batch(packed, self.scales)
-            self.statistics.score(
-                batch.raw.reward, predicted_reward(self.reward_model, batch, self.scales, self.config)
-            )
-        self.statistics.observe(self.learner.layout.unpack(packed))
+        scored = packed
+        if self.offline:
+            rng = stream(self.config.seed, Purpose.MODEL_SAMPLING, self.blocks, 1)
+            scored = self.replay.sample(rng, 1, _STRETCH, 1).reshape(_STRETCH, -1)
+        if len(scored) and self.reward_model is not None and self.blocks > 1:
+            batch = self.learner.batch(scored, self.scales)
+            predicted = predicted_reward(self.reward_model, batch, self.scales, self.config)
+            self.statistics.score(batch.raw.reward, predicted)
+        if len(packed):
+            self.statistics.observe(self.learner.layout.unpack(packed))
 
     def _copy_acting_networks(self) -> None:
         network, self.reward_model = self.engine.acting_networks()

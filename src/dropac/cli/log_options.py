@@ -1,0 +1,61 @@
+"""The flags that say how to read a log."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import tyro
+
+from dropac.cli.options import Switch
+from dropac.cli.output import say
+from dropac.errors import InputError
+
+if TYPE_CHECKING:
+    from dropac.data.logs.log import Log
+
+Repeatable = tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]]
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    column: Annotated[Repeatable, tyro.conf.arg(metavar="NAME=YOURS...")] = ()
+    """Your own name for a standard column, as in reward=click."""
+    obs: Annotated[Repeatable, tyro.conf.arg(metavar="GLOB...")] = ()
+    """The observation columns, as names or patterns."""
+    categorical: Annotated[Repeatable, tyro.conf.arg(metavar="GLOB...")] = ()
+    """Columns whose numbers are categories."""
+    one_step: Switch = False
+    """Each row is an episode of its own."""
+    ends: Literal["terminated", "truncated"] | None = None
+    """How episodes with no flag ended."""
+    time_limit: int | None = None
+    """Episodes of this many steps were cut by a time limit."""
+    actions: Literal["discrete", "continuous"] | None = None
+    """Unless set, integers and text are discrete."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark, where a CSV file leaves it open."""
+
+    def read(self, path: Path | str) -> "Log":
+        from dropac.data.logs.read import read_log
+
+        pairs, obs, categorical = (sum(groups, ()) for groups in (self.column, self.obs, self.categorical))
+        for pair in pairs:
+            if "=" not in pair:
+                raise InputError(f"Write --column as NAME=YOURS, such as reward=click, not {pair!r}.")
+        log = read_log(
+            path,
+            columns=dict(pair.split("=", 1) for pair in pairs),
+            obs=obs,
+            categorical=categorical,
+            one_step=self.one_step,
+            ends=self.ends,
+            time_limit=self.time_limit,
+            actions=self.actions,
+            decimal=self.decimal,
+        )
+        for note in log.notes:
+            say(f"note: {note}")
+        return log
+
+
+LogFlags = Annotated[LogOptions, tyro.conf.arg(name="")]

@@ -1,0 +1,69 @@
+"""Turns a log into a loop that learns from it, and the episodes that score its progress."""
+
+import warnings
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dropac.config import Config
+from dropac.data.logs.log import Log
+from dropac.data.logs.rows import rows_of, spaces_of
+from dropac.data.replay import Replay, require_memory
+from dropac.data.rows import RowLayout
+from dropac.envs.noise import corrupted_rewards
+from dropac.inference.policy import Policy
+from dropac.inference.schema import LogSchema
+from dropac.inference.spaces import Spaces
+from dropac.learner.parts import Learner
+from dropac.maths.streams import Purpose, stream
+from dropac.ope.behaviour import training_propensities
+from dropac.ope.progress import quick_value
+from dropac.ope.provenance import remember
+from dropac.training.loop import Loop
+
+
+class Validation(NamedTuple):
+    """Held-out episodes that score progress and choose the best policy."""
+
+    log: Log
+    marks: Any
+
+    def score(self, policy: Policy) -> dict[str, Any]:
+        value = quick_value(self.log, policy, 1.0, policy.config.seed)
+        return {"observed_mean": value, "logged_mean": float(self.log.returns().mean())}
+
+    def to_tree(self) -> dict[str, Any]:
+        plain = {"schema": self.log.schema.to_json(), "episode_ids": np.arange(self.log.n_episodes)}
+        return {"log": vars(self.log) | plain, "marks": self.marks}
+
+    @classmethod
+    def from_tree(cls, tree: dict[str, Any]) -> "Validation":
+        return cls(Log(**tree["log"] | {"schema": LogSchema.from_json(tree["log"]["schema"])}), tree["marks"])
+
+
+def offline_loop(
+    log: Log, config: Config, env: Spaces | None, env_id: str | None, target: Any, schedule: Any
+) -> tuple[Loop, Validation | None]:
+    spaces = spaces_of(log, env)
+    learner = Learner.of(config, RowLayout.of(spaces), target, schedule)
+    require_memory(learner.layout, len(log), "Train on fewer of the log's episodes or columns.")
+    trained_on, scored_on = _split(log.n_episodes, config.holdout)
+    observed = log
+    if config.noise is not None:
+        observed = replace(log, rewards=corrupted_rewards(log, config.noise, config.seed))
+    training = observed.select(trained_on)
+    log_propensities, action_log_probs, notes = training_propensities(training, config.seed)
+    for note in notes:
+        warnings.warn(note, stacklevel=4)
+    rows = rows_of(training, spaces, learner.distribution, log_propensities, action_log_probs)
+    loop = Loop(learner, spaces, Replay.holding(learner.layout, rows), env_id)
+    loop.learn_offline(remember(log.select(trained_on)))
+    return loop, Validation(observed.select(scored_on), remember(log.select(scored_on))) if len(scored_on) else None
+
+
+def _split(episodes: int, holdout: float) -> tuple[np.ndarray, np.ndarray]:
+    """The episodes to train on and to score progress on. The other held-out ones are left for `ope`."""
+    # The same for every seed, so that `ope` can compare their policies on episodes that none has seen.
+    order, held_out = stream(0, Purpose.SAMPLING).permutation(episodes), int(holdout * episodes)
+    return np.sort(order[held_out:]), np.sort(order[: held_out // 2])
