@@ -158,11 +158,11 @@ class Config:
         for name in options.keys() - _KINDS.keys():
             raise InputError(f"Unknown option {name!r}.{did_you_mean(name, _KINDS)}")
         algo, preset = (checked(n, options.get(n, getattr(cls, n)), _KINDS[n]) for n in ("algo", "preset"))
-        implied = _ALGOS[algo] | (
+        implied: dict[str, Any] = _ALGOS[algo] | (
             _TEXTBOOK | {"policy_delay": 2 if algo == "td3" else 1} if preset == "textbook" else {}
         )
         target = checked("target", options.get("target", implied.get("target", cls.target)), TargetName)
-        settings = implied | _TARGETS.get(target, {}) | _LOGS.get(log, {}) | dict(options)
+        settings: dict[str, Any] = implied | _TARGETS.get(target, {}) | _LOGS.get(log, {}) | dict(options)
         window = checked("window", settings.get("window", cls.window), Count)
         if "batch_size" not in options:
             settings["batch_size"] = math.ceil(settings.get("batch_size", cls.batch_size) / window) * window

@@ -37,6 +37,7 @@ class Agent:
     """
 
     algo: ClassVar[Algo]
+    _code: Code
 
     def __init__(self, *positional: Any, env: Any = None, policy: Any = None, **keywords: Any) -> None:
         self.config = self._configured(self._take(keywords, environment_among(positional, policy, env)))
@@ -178,7 +179,7 @@ class Agent:
     def _take(self, keywords: dict[str, Any], env: Any) -> dict[str, Any]:
         """Keeps the keywords that are the agent's own, and returns the run's settings."""
         settings, code = settings_and_code(keywords, env)
-        self._code: Code = code
+        self._code = code
         self._out: FilePath | None = settings.pop("out", None)
         self.verbose: int = settings.pop("verbose", 0)
         self.tensorboard_log: FilePath | None = settings.pop("tensorboard_log", None)

@@ -82,7 +82,7 @@ class Engine:
             layout = self.learner.layout
             draws = self.draw(Replay.holding(layout, np.zeros((1, layout.width), np.float32)), 0)
             update = jax.jit(partial(update_block, self.learner), donate_argnums=0)
-            options = {"xla_cpu_prefer_vector_width": 512} if self.device.platform == "cpu" else None
+            options: Any = {"xla_cpu_prefer_vector_width": 512} if self.device.platform == "cpu" else None
             self._compiled = update.lower(self._state, scales, draws).compile(options)
 
     def draw(self, replay: Replay, block: int) -> Draw:

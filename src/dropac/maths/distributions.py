@@ -6,7 +6,7 @@ buffer keeps, from which both its unit-box value and its density follow without 
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -17,6 +17,7 @@ _LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _LARGEST_INVERTIBLE_TANH = 1 - 1e-6
 
 
+@runtime_checkable
 class Distribution(Protocol):
     def mode(self, head: Array) -> Array:
         """The deterministic action, in the unit box."""

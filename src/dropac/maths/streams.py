@@ -15,6 +15,7 @@ class Purpose(IntEnum):
     REWARD_NOISE = 6
     EVALUATION = 7
     PREDICTION = 8
+    DIAGNOSIS = 9
 
 
 def stream(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

@@ -11,7 +11,7 @@ from dropac.config import Count, Fraction, Whole, checked
 from dropac.data.logs.log import Log
 from dropac.data.logs.read import read_log
 from dropac.envs.source import opened_for_evaluation
-from dropac.envs.stepping import Stepper
+from dropac.envs.stepping import Stepper, Transition
 from dropac.errors import InputError
 from dropac.inference.actions import Actions, BoxActions
 from dropac.inference.policy import Policy, load
@@ -48,7 +48,9 @@ def record(policy: Policy | None, stepper: Stepper, episodes: int, seed: int, ex
         stepper.serve(policy.spaces)
         policy = replace(policy, spaces=stepper.spaces)
     stepper.serve_columns()
-    seen, taken, outcomes = [], [], []
+    seen: list[np.ndarray] = []
+    taken: list[np.ndarray] = []
+    outcomes: list[Transition] = []
 
     def act(columns: np.ndarray) -> np.ndarray:
         if policy is None or rng.random() < explore:

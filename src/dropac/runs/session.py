@@ -157,7 +157,7 @@ class Session:
     def evaluate(self, episodes: int, seed: int, stochastic: bool = False) -> dict[str, Any] | None:
         """None if there is no environment that may be evaluated on."""
         with self.envs.for_evaluation(self.loop.spaces) as stepper:
-            return stepper and rollouts.evaluate(self.loop.policy(), stepper, episodes, seed, stochastic)
+            return rollouts.evaluate(self.loop.policy(), stepper, episodes, seed, stochastic) if stepper else None
 
     def close(self) -> None:
         self.envs.close()

@@ -72,7 +72,7 @@ def _draw_seed(axes: Any, folder: RunFolder, labelled: bool) -> None:
     scores += [] if scores and scores[-1]["step"] == final["steps"] else [final | {"step": final["steps"]}]
     evaluations, estimates = ([score for score in scores if name in score] for name in ("mean", "logged_mean"))
     noisy = any(episode["clean_return"] != episode["observed_return"] for episode in episodes)
-    series = [
+    series: list[tuple[list[Record], str, str, dict[str, Any]]] = [
         (
             episodes if noisy else [],
             "observed_return",

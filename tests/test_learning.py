@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+from probes import SMALL, Probe, aiming
+
+import dropac
+from dropac.learner.denoising import adapted_eta
+
+
+@pytest.mark.parametrize("name", ["SAC", "TD3", "DDPG", "EnergyAC"])
+def test_learns_pendulum_under_noise(name):
+    agent = getattr(dropac, name)("Pendulum-v1", noise="gaussian:3", hidden=(64, 64), seed=0).learn(12_000)
+    # A random policy scores about −1200.
+    assert agent.evaluate(10)["mean"] > -300
+    assert agent.denoising["eta"] < 0.6 and agent.denoising["unexplained"] > 0.2
+
+
+def test_learns_cartpole_under_noise():
+    agent = dropac.EnergyAC("CartPole-v1", noise="gaussian:1", hidden=(64, 64), seed=0).learn(12_000)
+    assert agent.evaluate(10)["mean"] > 150
+
+
+def test_the_papers_schedule_learns_a_bandit():
+    agent = dropac.EnergyAC("dropac/Bandit-v0", rounds=100, kl_weight=1e-3, **SMALL).learn(2000)
+    best = agent.get_env().unwrapped.mdp.optimal_q(0.0).argmax(1)
+    assert np.array_equal(agent.predict(np.arange(len(best)))[0], best)
+
+
+@pytest.mark.parametrize("scale", [1000, 1, 0.001])
+def test_any_reward_scale_learns_and_q_is_in_its_units(scale):
+    agent = dropac.SAC(aiming(scale), **SMALL).learn(4000)
+    observations = np.array([[-0.8, 0, 0], [0.8, 0, 0]])
+    assert agent.predict(observations)[0].ravel() == pytest.approx([-0.4, 0.4], abs=0.12)
+    assert agent.q_value(observations[1], [-0.1]) / scale == pytest.approx(-0.25, abs=0.08)
+
+
+def test_awkward_bounds_learn_as_if_rescaled():
+    low, high = np.array([[-1, 0], [100, 5]], np.float64), np.array([[1, 0.01], [300, 5]], np.float64)
+    best = np.array([[0.5, 0.0025], [250, 5]])
+
+    def reward(env):
+        return -float((((env.action - best) / np.maximum(high - low, 1e-9)) ** 2).sum())
+
+    env = Probe(reward, length=1, ends=True, action_space=Box(low, high, dtype=np.float64))
+    action, _ = dropac.SAC(env, **SMALL).learn(4000).predict(np.zeros(3))
+    assert env.action_space.contains(action)
+    assert (np.abs(action - best) <= 0.1 * (high - low)).all()
+
+
+def test_eta_goes_to_one_on_clean_rewards():
+    agent = dropac.SAC("Pendulum-v1", **SMALL).learn(7000)
+    assert agent.denoising["eta"] == 1 and agent.denoising["unexplained"] < 0.05
+
+
+class TestEtaRule:
+    rng = np.random.default_rng(0)
+    signal, noise = np.sin(np.arange(4096) / 30), rng.normal(size=4096)
+
+    def eta(self, rewards, predicted):
+        return adapted_eta(rewards, rewards - predicted, rewards.var())
+
+    def test_white_noise_is_removed(self):
+        assert self.eta(self.signal + 3 * self.noise, self.signal) < 0.1
+
+    def test_heavy_tailed_noise_is_removed(self):
+        assert self.eta(self.signal + 2 * self.rng.standard_t(3, 4096), self.signal) < 0.15
+
+    def test_a_good_model_of_clean_rewards_is_not_used(self):
+        assert self.eta(self.signal, self.signal + 0.05 * self.noise) == 1
+
+    def test_a_poor_model_is_not_used(self):
+        assert self.eta(self.signal, self.noise) == 1
+        assert self.eta(self.signal + 0.3 * self.noise, 0) == 1
+
+    def test_sparse_rewards_are_kept(self):
+        assert self.eta(100.0 * (self.noise > 2.3), 1) == 1

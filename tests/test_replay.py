@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from probes import TINY, Probe, stored_rows
+
+import dropac
+from dropac.data.replay import Replay
+from dropac.data.rows import RowLayout
+
+LAYOUT = RowLayout(1, 1)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@given(
+    capacities=st.lists(st.integers(1, 12), min_size=1, max_size=3),
+    events=st.lists(st.tuples(st.integers(0, 2), st.booleans()), min_size=1, max_size=60),
+    window=st.integers(1, 6),
+)
+def test_a_window_continues_exactly_where_its_episode_does(capacities, events, window):
+    """Each row's fields hold its own number, so a window shows which rows it joined."""
+    replay, history, successor = Replay(LAYOUT, capacities), [[] for _ in capacities], {}
+    for number, (stream, first) in enumerate(events):
+        rows = history[stream % len(capacities)]
+        if rows and not first:
+            successor[rows[-1]] = number
+        replay.add(stream % len(capacities), number, number, -number, 0, number, False, first or not rows)
+        rows.append(number)
+    windows = LAYOUT.unpack(replay.sample(np.random.default_rng(0), 1, window, 600)[0])
+    numbers = windows.observation[..., 0]
+    expected_next = np.vectorize(lambda number: successor.get(number, -1))(numbers)
+    continues = windows.continues == 1
+    assert np.array_equal(continues, expected_next >= 0)
+    assert np.array_equal(windows.next_action[continues, 0], expected_next[continues])
+    assert np.array_equal(windows.next_log_mu[continues], -expected_next[continues])
+    assert np.array_equal(numbers[1:][continues[:-1]], expected_next[:-1][continues[:-1]])
+    held = {number for rows, capacity in zip(history, capacities, strict=True) for number in rows[-capacity:]}
+    assert all(set(step) == held for step in numbers)
+
+
+def test_rows_are_equally_likely_across_uneven_streams():
+    replay = Replay(LAYOUT, [10, 10])
+    for number, stream in enumerate([0, 1, 1, 1]):
+        replay.add(stream, number, 0, 0, 0, 0, False, True)
+    numbers = replay.sample(np.random.default_rng(0), 1, 3, 10_000)[..., 0]
+    assert np.bincount(numbers.ravel().astype(int)) / numbers.size == pytest.approx([0.25] * 4, abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["SAC", "TD3"])
+def test_log_mu_is_that_of_the_actor_that_acted(name):
+    """Until the first block of updates is over, the initial actor acts."""
+    agent = getattr(dropac, name)(Probe(), **TINY, exploration_noise=2.0)
+    initial = agent.policy
+    rows = stored_rows(agent.learn(80))
+    assert rows.log_mu[:50] == pytest.approx(-np.log(2))
+    actions = initial.distribution.to_unit(rows.action[50:])
+    assert rows.log_mu[50:] == pytest.approx(initial.log_prob(rows.observation[50:], actions), abs=1e-3)
+    assert (np.abs(actions) == 1).any() == (name == "TD3")
+
+
+def test_a_buffer_that_cannot_fit_is_refused_with_its_size():
+    with pytest.raises(dropac.DropacError, match=r"needs 56,000\.0 GB.*buffer_size"):
+        dropac.SAC("Pendulum-v1", buffer_size=10**12)
