@@ -16,6 +16,10 @@ class Purpose(IntEnum):
     EVALUATION = 7
     PREDICTION = 8
     DIAGNOSIS = 9
+    FOLDS = 10
+    FITTED_Q = 11
+    FITTED_BEHAVIOUR = 12
+    BOOTSTRAP = 13
 
 
 def stream(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

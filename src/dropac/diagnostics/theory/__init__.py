@@ -1,0 +1,1 @@
+"""The paper's theorems on tabular tasks, where both sides of each can be computed exactly."""
