@@ -1,0 +1,127 @@
+"""`dropac ope`."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import tyro
+
+from dropac.cli.log_options import LogFlags, LogOptions, Repeatable
+from dropac.cli.options import Switch
+from dropac.cli.output import number, print_result, with_interval
+from dropac.errors import InputError, did_you_mean
+
+if TYPE_CHECKING:
+    from dropac.ope.results import Evaluation, Ranking
+
+_FIGURES = (".png", ".svg", ".pdf")
+_VERDICTS = {
+    "better": "better than the logging policy",
+    "worse": "worse than the logging policy",
+    "cannot tell": "cannot tell it from the logging policy",
+}
+
+
+@dataclass(frozen=True)
+class Ope:
+    """Estimate from a log what a policy would earn, and say whether to believe it."""
+
+    log: tyro.conf.Positional[Path]
+    """A log file, or a Minari dataset."""
+    policy: Annotated[Repeatable, tyro.conf.arg(metavar="POLICY")] = ()
+    """A policy file or folder, `uniform`, or module:function. Repeat it to rank several."""
+    gamma: float = 1.0
+    """The discount."""
+    stochastic: Switch = False
+    """Score sampled actions, in place of the deterministic ones."""
+    q_function: str | None = None
+    """Your own Q(observations, actions), as module:function, in place of the fitted one."""
+    updates: int | None = None
+    """Gradient steps for each fitted Q network. Unless set, it follows the horizon and the log's size."""
+    seed: int = 0
+    """Seeds the folds, the fits and the bootstrap."""
+    plot: Path | None = None
+    """Draw the estimates and weights, as .png, .svg or .pdf."""
+    json: Switch = False
+    """Print the result as one JSON object."""
+    log_options: LogFlags = field(default_factory=LogOptions)
+
+    def run(self, arguments: list[str]) -> None:
+        from dropac.ope import evaluate
+        from dropac.ope.policies import resolve
+
+        names = sum(self.policy, ())
+        if not names or len(set(names)) < len(names):
+            raise InputError("Name each policy once with --policy: a file, a folder, uniform, or module:function.")
+        if self.plot and self.plot.suffix.lower() not in _FIGURES:
+            raise InputError(f"The plot's name must end in {', '.join(_FIGURES)}, unlike {self.plot}.")
+        policies = {name: resolve(_imported(name) if _names_code(name) else name) for name in names}
+        q_function = self.q_function and _imported(self.q_function)
+        log = self.log_options.read(self.log)
+        ranking = evaluate(log, policies, self.gamma, self.stochastic, q_function, self.seed, self.updates)
+        first, *others = ranking.policies
+        words = [*_about_the_log(first), *(_ranked(ranking) if others else [*_about(first), *_estimates(first)])]
+        print_result((ranking if others else first).to_json(), words, self.json)
+        if self.plot:
+            from dropac.ope.plot import plot
+
+            plot(ranking.policies, self.plot)
+
+
+def _names_code(name: str) -> bool:
+    return re.fullmatch(r"[\w.]+:[\w.]+", name) is not None and not Path(name).exists()
+
+
+def _imported(name: str) -> Any:
+    from dropac.envs.source import import_from_working_folder
+
+    module, _, attribute = name.partition(":")
+    if not attribute:
+        raise InputError(f"Write {name!r} as module:function.")
+    found = vars(import_from_working_folder(module))
+    if attribute not in found:
+        raise InputError(f"The module {module} has no {attribute!r}.{did_you_mean(attribute, found)}")
+    return found[attribute]
+
+
+def _about_the_log(result: "Evaluation") -> list[str]:
+    return [
+        f"Mean return of an episode, with γ = {result.gamma:g} and a horizon of {result.horizon:,}, "
+        f"from {result.episodes:,} episodes.",
+        f"Logging policy: {with_interval(result.logged_value, result.logged_interval)}",
+    ]
+
+
+def _about(result: "Evaluation") -> list[str]:
+    return [
+        f"\n{result.policy}: {with_interval(result.value, result.interval)}, by {result.estimator}",
+        f"  Difference: {with_interval(result.difference, result.difference_interval)}",
+        f"  Verdict: {_VERDICTS[result.verdict]}",
+        f"  Reliable: {'yes' if result.reliable else 'no'} (effective sample size {result.effective_sample_size:,.1f})",
+        *(f"  - {warning}" for warning in result.warnings),
+    ]
+
+
+def _estimates(result: "Evaluation") -> list[str]:
+    lines = [f"\n  {'estimator':<10}{'value':>12}   95% interval"]
+    for name, estimate in result.estimates.items():
+        interval = " to ".join(map(_short, estimate.interval or ())) or "none"
+        lines.append(f"  {name:<10}{_short(estimate.value):>12}   {interval}")
+    return lines
+
+
+def _short(value: float) -> str:
+    return number(value) if abs(value) < 1e9 else f"{value:.3g}"
+
+
+def _ranked(ranking: "Ranking") -> list[str]:
+    ordered = sorted(ranking.policies, key=lambda result: ranking.ranking.index(result.policy))
+    return [
+        *(line for result in ordered for line in _about(result)),
+        f"\nRanking: {', '.join(ranking.ranking)}",
+        *(
+            f"  {pair.policy} less {pair.other}: {with_interval(pair.difference, pair.interval)}: {pair.verdict}"
+            for pair in ranking.comparisons
+        ),
+    ]

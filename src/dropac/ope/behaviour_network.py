@@ -1,0 +1,73 @@
+"""The logging policy as a network: a softmax, or a mixture of Gaussians, fitted by maximum likelihood."""
+
+from functools import partial
+
+import jax
+import numpy as np
+
+from dropac.data.logs.log import Log
+from dropac.inference.network import Network, forward, initial_network
+from dropac.learner.state import Fitted
+from dropac.maths.arrays import Array, namespace, special
+from dropac.maths.distributions import LOG_STD_RANGE, Categorical
+from dropac.ope import fitting
+from dropac.ope.kernel import ActionRange, clipped_normal_log_prob
+
+# Logs often mix policies, or a policy with random exploration.
+_COMPONENTS = 3
+_MOST_BLOCKS = 50
+
+
+def _log_likelihood(network: Network, observation: Array, action: Array, side: Array | None) -> Array:
+    xp, head = namespace(observation), forward(network, observation, rms_norm=True)
+    if side is None:
+        return xp.take_along_axis(Categorical().log_probs(head), action[:, None], 1)[:, 0]
+    mean, log_std = xp.split(head[:, _COMPONENTS:].reshape(len(head), _COMPONENTS, -1), 2, -1)
+    parts = clipped_normal_log_prob(action[:, None], side[:, None], mean, xp.clip(log_std, *LOG_STD_RANGE)).sum(-1)
+    return special(head).logsumexp(parts + Categorical().log_probs(head[:, :_COMPONENTS]), -1)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _update_block(state: Fitted, block: tuple[Array, Array, Array | None], learning_rate: Array) -> Fitted:
+    def update(state: Fitted, batch: tuple[Array, Array, Array | None]) -> tuple[Fitted, None]:
+        gradient = jax.grad(lambda network: -_log_likelihood(network, *batch).mean())(state.params)
+        return state.descend(gradient, learning_rate).track(fitting.AVERAGING), None
+
+    return jax.lax.scan(update, state, block)[0]
+
+
+class BehaviourNetwork:
+    def __init__(self, log: Log) -> None:
+        self.log, self.observations = log, fitting.standardised(log.observations)(log.observations)
+        if log.schema.action_labels is not None:
+            self.actions, self.sides, self.outputs = log.actions.astype(np.int32), None, len(log.schema.action_labels)
+            self.log_volume = np.zeros(len(log))
+            return
+        span = ActionRange.of(log)
+        self.actions = ((log.actions - log.actions.mean(0)) / span.spread)[:, span.varying].astype(np.float32)
+        sides = span.sides(log.actions)
+        self.sides, self.outputs = sides[:, span.varying], _COMPONENTS * (1 + 2 * self.actions.shape[1])
+        self.log_volume = (sides == 0) @ np.log(span.spread)
+
+    def fit(self, episodes: np.ndarray, rng: np.random.Generator) -> Network:
+        learning, checking = fitting.Split.of(self.log, episodes, rng)
+        return fitting.fit_while_improving(
+            initial_network(rng, [self.observations.shape[1], *fitting.HIDDEN, self.outputs]),
+            lambda state, rate: _update_block(state, self._batch(fitting.minibatches(learning, rng)), rate),
+            lambda network: -float(_log_likelihood(network, *self._batch(checking)).mean()),
+            _MOST_BLOCKS,
+        )
+
+    def log_propensities(self, network: Network, rows: np.ndarray) -> np.ndarray:
+        """In the log's units."""
+        scaled = fitting.in_chunks(lambda some: _log_likelihood(network, *self._batch(some)), rows)
+        return scaled - self.log_volume[rows]
+
+    def action_log_probs(self, network: Network) -> np.ndarray:
+        logits = fitting.in_chunks(
+            lambda rows: forward(network, self.observations[rows], True), np.arange(len(self.log))
+        )
+        return Categorical().log_probs(logits)
+
+    def _batch(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        return self.observations[rows], self.actions[rows], None if self.sides is None else self.sides[rows]

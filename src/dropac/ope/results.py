@@ -1,0 +1,93 @@
+"""What off-policy evaluation returns. The attributes are the fields of `dropac ope --json`."""
+
+import math
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+Interval = tuple[float, float] | None
+"""95%. There is none for a single episode, or where weights overflow."""
+Verdict = Literal["better", "worse", "cannot tell"]
+
+
+class _Fields:
+    def __getitem__(self, name: str) -> Any:
+        """So that code written for the JSON works on a result too."""
+        return vars(self)[name]
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain data, with None for a number that is not finite."""
+        return _plain(self)
+
+
+@dataclass(frozen=True)
+class Estimate(_Fields):
+    value: float
+    interval: Interval
+
+    def verdict(self, reliable: bool) -> Verdict:
+        """On a difference."""
+        if not reliable or self.interval is None or self.interval[0] <= 0 <= self.interval[1]:
+            return "cannot tell"
+        return "better" if self.interval[0] > 0 else "worse"
+
+
+@dataclass(frozen=True)
+class Evaluation(_Fields):
+    policy: str
+    value: float
+    """The recommended estimate of an episode's mean discounted return."""
+    interval: Interval
+    estimator: str
+    reliable: bool
+    warnings: list[str]
+    """The reasons why it is not reliable, then what was assumed."""
+    logged_value: float
+    logged_interval: Interval
+    difference: float
+    """`value` less `logged_value`."""
+    difference_interval: Interval
+    verdict: Verdict
+    estimates: dict[str, Estimate]
+    gamma: float
+    horizon: int
+    episodes: int
+    episodes_left_out: int
+    effective_sample_size: float
+    propensities: Literal["logged", "fitted"]
+    q_model: str
+    kernel_width: float | None
+    """In standard deviations of the logged actions, if the policy was smoothed."""
+    log_weights: np.ndarray = field(repr=False, compare=False)
+    """Of each episode. Not in the JSON."""
+
+
+@dataclass(frozen=True)
+class Comparison(_Fields):
+    """One policy's value less another's, paired by episode."""
+
+    policy: str
+    other: str
+    difference: float
+    interval: Interval
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Ranking(_Fields):
+    policies: list[Evaluation]
+    """In the order given."""
+    ranking: list[str]
+    """Their names, from the highest value down."""
+    comparisons: list[Comparison]
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        return {entry.name: _plain(getattr(value, entry.name)) for entry in fields(value) if entry.repr}
+    if isinstance(value, dict):
+        return {name: _plain(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
