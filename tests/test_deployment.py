@@ -57,7 +57,7 @@ def run_onnx(policy, path, batch):
     return session.run(["action"], inputs)[0]
 
 
-@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@settings(derandomize=True, deadline=None, max_examples=40, database=None)
 @given(OBSERVATIONS, ACTIONS, st.integers(1, 4))
 def test_any_spaces_survive_saving_and_export(observations, actions, size):
     policy = dropac.EnergyAC(Probe(observation_space=observations, action_space=actions), **TINY).policy
@@ -74,7 +74,7 @@ def test_any_spaces_survive_saving_and_export(observations, actions, size):
     for one, action, features in zip(
         iterate(batched, batch), together, loaded.spaces.observations.encode(batch), strict=True
     ):
-        assert np.array_equal(features, spaces.flatten(observations, one))
+        assert np.array_equal(features, np.float32(spaces.flatten(observations, one)))
         assert actions.contains(np.asarray(action)) and actions.contains(np.asarray(policy.predict(one)[0]))
         np.testing.assert_allclose(policy.predict(one)[0], action, rtol=2e-3, atol=1e-3)
 

@@ -143,7 +143,7 @@ class Session:
                 loop.collector.episodes = Episodes(self.envs.open(), "training")
             # Periodic evaluation is worth its time only where it is asked for or can be kept.
             wanted = self.config.eval_every and (self.recorder or self.code.eval_env is not None or loop.offline)
-            scorer = self._scorer(stack) if wanted and (watchers or not loop.offline) else None
+            scorer = self._scorer() if wanted and (watchers or not loop.offline) else None
             try:
                 while (loop.steps < goal or loop.evaluation_due) and not signals:
                     records = loop.evaluate(scorer) if loop.evaluation_due else loop.advance()
@@ -179,16 +179,13 @@ class Session:
             watchers.append(stack.enter_context(tensorboard(recorder.folder.path / "tensorboard", self.loop.steps)))
         return watchers
 
-    def _scorer(self, stack: ExitStack) -> Scorer | None:
-        stepper = stack.enter_context(self.envs.for_evaluation(self.loop.spaces))
-        if stepper is None:
-            return self.validation.score if self.validation and self.loop.offline else None
-
-        def score(policy: Policy) -> dict[str, Any]:
-            seed = derived_seed(self.config.seed, Purpose.EVALUATION, policy.steps)
-            return rollouts.evaluate(policy, stepper, self.config.eval_episodes, seed)
-
-        return score
+    def _scorer(self) -> Scorer | None:
+        # Opened here so that a fault in it shows now, and anew for each score so that none depends on the last.
+        with self.envs.for_evaluation(self.loop.spaces) as stepper:
+            if stepper is None:
+                return self.validation.score if self.validation and self.loop.offline else None
+        seed, episodes = self.config.seed, self.config.eval_episodes
+        return lambda policy: self.evaluate(episodes, derived_seed(seed, Purpose.EVALUATION, policy.steps))
 
     def _save(self) -> None:
         # Asking for the policy also waits for the last block, and checks it.

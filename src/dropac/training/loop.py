@@ -23,7 +23,7 @@ from dropac.training.collector import Actor, Collector
 from dropac.training.records import Record
 from dropac.training.statistics import Statistics
 
-Scorer = Callable[[Policy], dict[str, Any]]
+Scorer = Callable[[Policy], dict[str, Any] | None]
 
 _DIVERGED = 1e4
 """Q has diverged at this multiple of the largest value that the rewards so far allow."""
