@@ -70,7 +70,7 @@ class Config:
     hidden: tuple[Count, ...] = (128, 128)
     """Units in each hidden layer of the actor and the critics."""
     n_critics: Count = 2
-    """Critics whose minimum is taken."""
+    """Critics whose minimum is taken: 1 for DDPG and for discrete actions."""
     normalise_critic: bool = True
     """RMS-normalise the critics' hidden layers."""
     normalise_observations: bool = True
@@ -153,8 +153,9 @@ class Config:
             )
 
     @classmethod
-    def from_options(cls, options: Mapping[str, Any], log: Literal["discrete", "continuous"] | None = None) -> "Config":
-        """The user's options on top of those that their algorithm, preset, target and kind of log imply."""
+    def from_options(cls, options: Mapping[str, Any], discrete: bool = False, from_log: bool = False) -> "Config":
+        """The user's options on top of those that their algorithm, preset, target and kind of data imply."""
+        options = ({"algo": "energy"} if discrete else {}) | dict(options)
         for name in options.keys() - _KINDS.keys():
             raise InputError(f"Unknown option {name!r}.{did_you_mean(name, _KINDS)}")
         algo, preset = (checked(n, options.get(n, getattr(cls, n)), _KINDS[n]) for n in ("algo", "preset"))
@@ -162,7 +163,7 @@ class Config:
             _TEXTBOOK | {"policy_delay": 2 if algo == "td3" else 1} if preset == "textbook" else {}
         )
         target = checked("target", options.get("target", implied.get("target", cls.target)), TargetName)
-        settings: dict[str, Any] = implied | _TARGETS.get(target, {}) | _LOGS.get(log, {}) | dict(options)
+        settings: dict[str, Any] = implied | _TARGETS.get(target, {}) | _DATA[discrete, from_log] | options
         window = checked("window", settings.get("window", cls.window), Count)
         if "batch_size" not in options:
             settings["batch_size"] = math.ceil(settings.get("batch_size", cls.batch_size) / window) * window
@@ -185,9 +186,13 @@ _ALGOS: dict[str, dict[str, Any]] = {
     "ddpg": {"n_critics": 1, "target_policy_noise": 0.0, "policy_delay": 1, "tau": 0.005},
     "energy": {},
 }
-_LOGS: dict[str | None, dict[str, Any]] = {
-    "continuous": {"behaviour_weight": 0.4},
-    "discrete": {"behaviour_weight": 0.02},
+# By whether actions are discrete and whether they come from a log. For discrete actions the lower of two
+# critics is so pessimistic that the policy learns to stall.
+_DATA: dict[tuple[bool, bool], dict[str, Any]] = {
+    (False, False): {},
+    (False, True): {"behaviour_weight": 0.4},
+    (True, False): {"n_critics": 1},
+    (True, True): {"n_critics": 1, "behaviour_weight": 0.02},
 }
 _TEXTBOOK: dict[str, Any] = {
     "target": "td",

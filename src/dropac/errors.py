@@ -14,10 +14,6 @@ class InputError(DropacError, ValueError):
     """An option, environment, array or file that dropac cannot use."""
 
 
-class DiscreteActionsError(InputError):
-    """An algorithm for continuous actions met discrete ones."""
-
-
 class TrainingError(DropacError, RuntimeError):
     """A run that cannot go on."""
 

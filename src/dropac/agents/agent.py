@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -38,9 +38,10 @@ class Agent:
 
     algo: ClassVar[Algo]
     _code: Code
+    _settings: dict[str, Any]
 
     def __init__(self, *positional: Any, env: Any = None, policy: Any = None, **keywords: Any) -> None:
-        self.config = self._configured(self._take(keywords, environment_among(positional, policy, env)))
+        self._take(keywords, environment_among(positional, policy, env))
         self._start()
 
     @classmethod
@@ -51,9 +52,9 @@ class Agent:
         """
         from dropac.data.logs.read import read_log
 
-        log, agent = read_log(log), cls.__new__(cls)
-        agent.config = cls._configured(agent._take(keywords, env), "discrete" if log.discrete else "continuous")
-        agent._start(log)
+        agent = cls.__new__(cls)
+        agent._take(keywords, env)
+        agent._start(read_log(log))
         return agent
 
     @classmethod
@@ -65,8 +66,9 @@ class Agent:
             raise InputError(f"{path} holds a {name} policy. Use {name}.load, or dropac.load.")
         # How the earlier run made, corrupted and logged its environment says nothing about a new one.
         fresh = {"device": "auto", "tensorboard": False} | ({} if env is None else _NEW_ENVIRONMENT)
-        agent.config = Config.from_options(asdict(saved.config) | fresh | agent._take(keywords, env))
-        agent._saved = saved
+        agent._take(keywords, env)
+        agent._settings, agent._saved = asdict(saved.config) | fresh | agent._settings, saved
+        Config.from_options(agent._settings)
         if env is not None:
             agent._start()
         return agent
@@ -110,6 +112,10 @@ class Agent:
         return self
 
     @property
+    def config(self) -> Config:
+        return self._session.config if self._session else Config.from_options(self._settings)
+
+    @property
     def policy(self) -> Policy:
         """The policy as it is now, which later learning leaves unchanged."""
         return self._session.loop.policy() if self._session else self._saved  # type: ignore[return-value]
@@ -150,7 +156,7 @@ class Agent:
         if self._session is not None:
             self._session.switch_to(env)
         else:
-            self._code, self.config = self._code._replace(env=env), replace(self.config, **_NEW_ENVIRONMENT)
+            self._code, self._settings = self._code._replace(env=env), self._settings | _NEW_ENVIRONMENT
             self._start()
 
     def get_env(self) -> Any:
@@ -176,9 +182,11 @@ class Agent:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _take(self, keywords: dict[str, Any], env: Any) -> dict[str, Any]:
-        """Keeps the keywords that are the agent's own, and returns the run's settings."""
+    def _take(self, keywords: dict[str, Any], env: Any) -> None:
+        """Sorts the keywords into the agent's own, the user's code and the run's settings."""
         settings, code = settings_and_code(keywords, env)
+        if settings.setdefault("algo", self.algo) != self.algo:
+            raise InputError(f"The class chooses the algorithm: leave algo= out of {type(self).__name__}(...).")
         self._code = code
         self._out: FilePath | None = settings.pop("out", None)
         self.verbose: int = settings.pop("verbose", 0)
@@ -188,13 +196,7 @@ class Agent:
         self.logger = Logger()
         self._session: Session | None = None
         self._saved: Policy | None = None
-        return settings
-
-    @classmethod
-    def _configured(cls, settings: dict[str, Any], log: Any = None) -> Config:
-        if settings.get("algo", cls.algo) != cls.algo:
-            raise InputError(f"The class chooses the algorithm: leave algo= out of {cls.__name__}(...).")
-        return Config.from_options(settings | {"algo": cls.algo}, log)
+        self._settings = settings
 
     def _start(self, log: Any = None) -> Session:
         if self.config.tensorboard and self._out is None:
@@ -202,9 +204,9 @@ class Agent:
         if self._code.env is None and self._saved is not None:
             self._code = self._code._replace(env=stored_id(self._saved.env_id))
         if log is None:
-            session = Session.online(self.config, self._code, self._saved)
+            session = Session.online(self._settings, self._code, self._saved)
         else:
-            session = Session.offline(self.config, self._code, log)
+            session = Session.offline(self._settings, self._code, log)
         if self._out is not None:
             session.record_into(Path(self._out))
         self._session = session
@@ -256,7 +258,6 @@ def resume(path: FilePath, env: Any = None, **keywords: Any) -> Agent:
         raise InputError(f"{path} holds {len(others) + 1} seeds. Name one of them, such as {folder.path}.")
     kind = _CLASSES[folder.manifest().config.algo]
     agent = kind.__new__(kind)
-    changes = agent._take(keywords, env)
-    agent._session = Session.resumed(folder, agent._code, changes)
-    agent.config, agent._code = agent._session.config, agent._session.code
+    agent._take(keywords, env)
+    agent._session = Session.resumed(folder, agent._code, agent._settings)
     return agent

@@ -12,7 +12,7 @@ import tyro
 from dropac.cli.log_options import LogFlags, LogOptions
 from dropac.cli.options import Settings, Switch, keyword_arguments, read_toml, typed_flags
 from dropac.config import Config, Count, Whole, checked
-from dropac.errors import DiscreteActionsError, InputError
+from dropac.errors import InputError
 
 _PLACES = ("env", "eval_env", "data", "out")
 
@@ -60,14 +60,17 @@ class Train:
 
         from dropac.cli.seeds import finish_runs
         from dropac.runs.folder import RunFolder
-        from dropac.runs.session import Code
+        from dropac.runs.session import Code, Session
 
         for seed in seeds if out else ():
             RunFolder.vacant(Path(out), seed)
         code, log = Code(env, eval_env), None if data is None else self.log_options.read(data)
         # Every seed's folder is made first, so that `resume` finishes them all wherever this is stopped.
         for seed in seeds:
-            with closing(_session(options | {"seed": seed}, code, log)) as session:
+            seeded = options | {"seed": seed}
+            with closing(
+                Session.online(seeded, code) if log is None else Session.offline(seeded, code, log)
+            ) as session:
                 out = out or _unused_folder(Path(data).stem if data else env, session.config)
                 session.record_into(Path(out), steps)
         finish_runs(Path(out), [RunFolder(Path(out, f"seed-{seed}")) for seed in seeds], code, {}, None, self.json)
@@ -116,19 +119,6 @@ class Resume:
         changes = {name: value for name, value in given.items() if value is not None}
         folders = RunFolder.found_in(self.folder)
         finish_runs(self.folder, folders, Code(self.env, self.eval_env), changes, steps, self.json)
-
-
-def _session(options: dict[str, Any], code: Any, log: Any) -> Any:
-    from dropac.runs.session import Session
-
-    try:
-        if log is None:
-            return Session.online(Config.from_options(options), code)
-        return Session.offline(Config.from_options(options, "discrete" if log.discrete else "continuous"), code, log)
-    except DiscreteActionsError:
-        if "algo" in options:
-            raise
-    return _session(options | {"algo": "energy"}, code, log)
 
 
 def _unused_folder(env: str, config: Config) -> Path:

@@ -7,7 +7,7 @@ import optax
 
 from dropac.config import Config
 from dropac.data.rows import RowLayout
-from dropac.errors import DiscreteActionsError, InputError
+from dropac.errors import InputError
 from dropac.inference.network import Layer, Network, forward, initial_critic, initial_network, lowest_value
 from dropac.inference.policy import distribution_of
 from dropac.learner.batch import Batch
@@ -40,7 +40,7 @@ class Learner:
     ) -> "Learner":
         """`target` and `schedule` are the user's own code, for which the config says `custom`."""
         if layout.discrete and config.algo != "energy":
-            raise DiscreteActionsError(
+            raise InputError(
                 f"{config.algo.upper()} needs continuous actions, and these are discrete. "
                 "Use --algo energy (in Python, EnergyAC); for a log whose actions are amounts, --actions continuous."
             )

@@ -57,11 +57,12 @@ class Session:
         self.goal = 0
 
     @classmethod
-    def online(cls, config: Config, code: Code, start: Policy | None = None) -> "Session":
-        session = cls(config, code)
+    def online(cls, options: dict[str, Any], code: Code, start: Policy | None = None) -> "Session":
+        session = cls(Config.from_options(options), code)
         with session.envs.closed_on_fault():
             spaces = start.spaces if start else session.envs.open().spaces
-            learner = Learner.of(config, RowLayout.of(spaces), code.target, code.schedule)
+            session.config = Config.from_options(options, spaces.actions.discrete)
+            learner = Learner.of(session.config, RowLayout.of(spaces), code.target, code.schedule)
             session.loop = Loop(learner, spaces, Replay(learner.layout, []), id_of(code.env))
             if start is not None:
                 session.loop.start_from(start)
@@ -69,10 +70,11 @@ class Session:
         return session
 
     @classmethod
-    def offline(cls, config: Config, code: Code, log: "Log") -> "Session":
+    def offline(cls, options: dict[str, Any], code: Code, log: "Log") -> "Session":
         """An environment, if there is one, gives the spaces and the evaluations; it is not learned from."""
         from dropac.runs.offline import offline_loop
 
+        config = Config.from_options(options, log.discrete, from_log=True)
         session = cls(config, code)
         with session.envs.closed_on_fault():
             spaces = None if code.env is None else session.envs.open().spaces
@@ -97,7 +99,7 @@ class Session:
                 raise InputError(f"{folder.checkpoint} is missing, so this run cannot be resumed. Start another.")
             else:
                 # Stopped before its first checkpoint, it starts again.
-                session = cls.online(config, code)
+                session = cls.online(vars(config), code)
                 session.recorder = Recorder(folder, session)
         session.goal = manifest.steps
         if manifest.warmup_policy and not code.warmup_policy and session.loop.warming_up:
