@@ -11,7 +11,7 @@ from dropac.maths.streams import Purpose, stream
 from dropac.ope.episodes import folds, on_rows
 from dropac.ope.kernel import ActionRange
 from dropac.ope.tables import Table, tabular_behaviour
-from dropac.ope.values import NETWORK_FOLDS, TABLE_FOLDS
+from dropac.ope.values import fold_count
 
 _FITTED = "so those of a behaviour policy fitted to the log are used."
 _STANDARD_ERRORS = 4.5
@@ -39,8 +39,7 @@ class TrainingPropensities(NamedTuple):
 
 def propensities(log: Log, table: Table | None, seed: int) -> Propensities:
     """For evaluation: a fitted propensity comes from a model that never saw its episode."""
-    count = NETWORK_FOLDS if table is None else TABLE_FOLDS
-    return _believed(log, table, cache(lambda: _cross_fit(log, table, count, seed)))
+    return _believed(log, table, cache(lambda: _cross_fit(log, table, fold_count(table), seed)))
 
 
 def training_propensities(log: Log, seed: int) -> TrainingPropensities:
@@ -95,11 +94,8 @@ def _could_be_constant(log: Log, stated: float, fitted: Callable[[], np.ndarray]
 def _taken_too_often(cells: Table, stated: np.ndarray) -> int | None:
     """Over a state's visits, 1/μ summed where one action was taken has a mean of at most the number of visits."""
     inverse, visits = np.exp(np.minimum(-stated, 300)), cells.sums().sum(1, keepdims=True)
-    sums = cells.sums(inverse)
-    # Under the claim each term's mean is 1, so its variance is the mean of 1/μ, less 1.
-    variance = np.maximum(cells.sums(inverse**2) - sums, 0) * visits / np.maximum(sums, visits)
-    deviation = np.sqrt(np.maximum(variance, cells.sums(inverse**2) - sums**2 / visits))
-    excess = sums - 1.02 * visits - _STANDARD_ERRORS * deviation
+    deviation = np.sqrt(np.maximum(cells.sums(inverse**2 - inverse), 0))
+    excess = cells.sums(inverse) - 1.02 * visits - _STANDARD_ERRORS * deviation
     return int(excess.max(0).argmax()) if excess.max() > 0 else None
 
 

@@ -15,7 +15,7 @@ from dropac.maths.streams import Purpose, stream
 from dropac.ope.draws import Draws, degrees_of_freedom
 from dropac.ope.episodes import by_episode, corrected_returns, discounted_steps, folds, following, steps_left
 from dropac.ope.values import Values
-from dropac.ope.weights import Totals, Weights
+from dropac.ope.weights import ENOUGH_REWARDS, Totals, Weights
 
 _MAGIC_LENGTHS = 12
 _MRDR_FOLDS = 5
@@ -71,6 +71,9 @@ class Estimators:
             return "wpdis", estimates["wpdis"]
         if weights.usable_steps < weights.horizon:
             return "wdr+dm" if weights.usable_steps else "dm", self._partial(weights.usable_steps)
+        if weights.horizon > 1 and 0 < weights.rewarded_rows < ENOUGH_REWARDS:
+            # Q̂ pools a rare reward over the steps and paths that lead to it, which weights cannot.
+            return "magic", estimates["magic"]
         exact = not fitted_propensities and weights.kernel_width is None
         name = "wpdis" if exact and estimates["wpdis"].error < _CLEARLY_SMALLER * estimates["wdr"].error else "wdr"
         return name, estimates[name]
@@ -95,6 +98,7 @@ class Estimators:
         bias = abs(self.smoothing[index]) if weights.kernel_width else 0.0
         left_to_the_fit = weights.gamma**steps if steps < weights.horizon else 0.0
         draws = self.partial_values[index] + left_to_the_fit * self._fit_error()
+        bias += left_to_the_fit * self.values.shrinkage
         return Draws(draws, degrees_of_freedom(terms), self._unseen(by_episode(self.log, used), steps), bias)
 
     def _fit_error(self) -> np.ndarray:
@@ -135,7 +139,8 @@ class Estimators:
         blend = nnls(system, np.append(np.zeros(len(errors)), 1), maxiter=1000)[0]
         blend /= blend.sum()
         draws = blend @ self.partial_values + (1 - blend[-1]) * self._fit_error()
-        return replace(self._partial(self.weights.horizon), values=draws)
+        wdr = self._partial(self.weights.horizon)
+        return replace(wdr, values=draws, bias=wdr.bias + (1 - blend[-1]) * self.values.shrinkage)
 
     def _doubly_robust(self, rewards: np.ndarray, v: np.ndarray, q: np.ndarray) -> np.ndarray:
         ratio = np.exp(self.weights.log_ratios)
@@ -150,10 +155,11 @@ class Estimators:
         )
         if not np.isfinite(np.square(controls)).all():
             return np.full_like(doubly_robust, np.nan)
+        # A control that is mere rounding, as on-policy, must not be scaled up into a signal.
+        controls *= np.abs(controls).max(0) > 1e-9 * max(np.abs(doubly_robust).max(), baseline.max())
         terms = doubly_robust.copy()
         for training, scored in folds(self.log, _MRDR_FOLDS, self.seed):
-            centred = controls[training] - controls[training].mean(0)
-            # A control that is mere rounding, as on-policy, must not be scaled up into a signal.
-            centred *= centred.std(0) > 1e-9 * np.abs(doubly_robust).max()
-            terms[scored] -= controls[scored] @ np.linalg.lstsq(centred, doubly_robust[training])[0]
+            # The controls are not centred: their mean is known to be 0, and a sample that misses it is a warning.
+            excess = doubly_robust[training] - doubly_robust[training].mean()
+            terms[scored] -= controls[scored] @ np.linalg.lstsq(controls[training], excess)[0]
         return terms

@@ -29,4 +29,4 @@ def quick_value(log: Log, policy: Policy, gamma: float, seed: int) -> float:
         return value
     weights = Weights.of(log, decisions, log.log_propensities, gamma)
     corrections = weights.shares * temporal_differences(weights, values)
-    return value + float(corrections[weights.steps < weights.usable_steps].sum())
+    return value + float(corrections[weights.usable].sum())

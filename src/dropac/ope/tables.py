@@ -48,11 +48,13 @@ class Table(NamedTuple):
 
 
 def tabular_q(
-    log: Log, table: Table, probabilities: np.ndarray, gamma: float, training: np.ndarray
+    log: Log, table: Table, probabilities: np.ndarray, gamma: float, training: np.ndarray, shrink: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
     """Q̂ and V̂ of every row, by backward induction in the model that the training rows give."""
     policy = table.state_sums(probabilities) / table.sums().sum(1, keepdims=True)
-    reward, pseudo_count = _mean_rewards(table.select(training), log.rewards[training])
+    seen, rewards = table.select(training), log.rewards[training]
+    pseudo_count = _best_pseudo_count(seen, rewards, policy) if shrink else _PSEUDO_COUNTS[0]
+    reward = _shrunk_means(seen.sums(rewards), seen.sums(), pseudo_count)
     left = steps_left(log)
     # At the time limit, a row does not show whether the task would have gone on.
     moved = training & (left > 1)
@@ -90,16 +92,16 @@ def tabular_behaviour(training: Table) -> np.ndarray:
     return np.log((counts + pseudo_count * overall) / (visits + pseudo_count))
 
 
-def _mean_rewards(table: Table, rewards: np.ndarray) -> tuple[np.ndarray, float]:
-    """With the pseudo-count under which half of the rows best predict the others: none if rewards are exact."""
+def _best_pseudo_count(table: Table, rewards: np.ndarray, policy: np.ndarray) -> float:
+    """That under which half of the rows best predict the others' rewards, where the policy acts."""
     first, second = table.select(slice(0, None, 2)), table.select(slice(1, None, 2))
-    sums, counts = first.sums(rewards[::2]), first.sums()
+    sums, counts, visits = first.sums(rewards[::2]), first.sums(), table.sums()
+    importance = second.read(policy * visits.sum(1, keepdims=True) / np.maximum(visits, 1))
 
     def error(pseudo_count: float) -> float:
-        return float(np.square(second.read(_shrunk_means(sums, counts, pseudo_count)) - rewards[1::2]).sum())
+        return float(importance @ np.square(second.read(_shrunk_means(sums, counts, pseudo_count)) - rewards[1::2]))
 
-    pseudo_count = min(_PSEUDO_COUNTS, key=error)
-    return _shrunk_means(table.sums(rewards), table.sums(), pseudo_count), pseudo_count
+    return min(_PSEUDO_COUNTS, key=error)
 
 
 def _shrunk_means(sums: np.ndarray, counts: np.ndarray, pseudo_count: float) -> np.ndarray:

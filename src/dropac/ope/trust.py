@@ -8,9 +8,8 @@ from dropac.ope.kernel import ActionRange
 from dropac.ope.policies import Decisions
 from dropac.ope.tables import Table
 from dropac.ope.values import Values
-from dropac.ope.weights import ENOUGH_EPISODES, Weights
+from dropac.ope.weights import ENOUGH_EPISODES, ENOUGH_REWARDS, Weights
 
-ENOUGH_REWARDS = 10
 _STANDARD_ERRORS = 4
 _TOLERATED_SHARE = 0.01
 """Of the policy's episodes, that may go where the log does not."""
@@ -34,21 +33,19 @@ def _few_episodes(weights: Weights) -> str | None:
     if weights.effective_size >= ENOUGH_EPISODES - 1e-6:
         return None
     steps = weights.usable_steps
+    model = f"{f'After step {steps} the' if steps else 'The'} value rests on Q̂, whose bias the interval leaves out. "
     return (
         f"The effective sample size is {weights.effective_size:.1f} of {episodes:,} episodes, and {ENOUGH_EPISODES} "
-        f"are needed. {f'After step {steps} the' if steps else 'The'} value rests on Q̂ alone, whose bias the "
-        "interval leaves out. Log more episodes, with a policy closer to this one."
+        f"are needed. {model if steps < weights.horizon else ''}Log more episodes, with a policy closer to this one."
     )
 
 
 def _few_rewards(weights: Weights) -> str | None:
-    log, steps = weights.log, weights.usable_steps
+    log, count = weights.log, weights.rewarded_rows
     if weights.effective_size < ENOUGH_EPISODES - 1e-6:
         return None
-    sizes = np.abs(log.rewards) * weights.gamma**weights.steps * (weights.steps < steps)
-    count = effective_count(weights.shares * sizes)
     # No reward at all is a finding, where the logging policy would have earned many in as many episodes.
-    expected = effective_count(sizes) * weights.effective_size / log.n_episodes
+    expected = effective_count(np.abs(log.rewards)) * weights.effective_size / log.n_episodes
     if count >= ENOUGH_REWARDS or (count == 0 and expected >= 2 * ENOUGH_REWARDS):
         return None
     return (
@@ -61,9 +58,10 @@ def _outside_support(weights: Weights, decisions: Decisions, table: Table | None
     log = weights.log
     if log.discrete:
         cells = table or Table(np.zeros(len(log), int), log.actions, (1, decisions.actions.shape[1]))
-        # An action that a state's few visits happened to miss is no evidence.
-        wanted = cells.state_sums(decisions.actions)
-        missed = (cells.sums() == 0) & (wanted >= _MISSED_VISITS)
+        # An action that a state's visits may have missed by chance is no evidence. Elsewhere, the log takes the
+        # policy's actions once for every so many times that the policy would.
+        rarity = max(np.exp(2 * np.minimum(weights.log_ratios, 300)).mean(), 1)
+        missed = (cells.sums() == 0) & (cells.state_sums(decisions.actions) >= _MISSED_VISITS * rarity)
         outside = 1 - (decisions.actions * ~missed[cells.states]).sum(1)
     else:
         span = ActionRange.of(log)

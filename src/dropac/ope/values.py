@@ -1,7 +1,8 @@
 """Q̂ and V̂ for each row of a log, from a model that never saw the row's episode, or from the user's own."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,6 @@ from dropac.maths.streams import Purpose, stream
 from dropac.ope.episodes import folds, on_rows, steps_left
 from dropac.ope.policies import Decisions
 from dropac.ope.tables import Table, tabular_q
-
-TABLE_FOLDS = 10
-NETWORK_FOLDS = 3
 
 
 class Values(NamedTuple):
@@ -27,6 +25,8 @@ class Values(NamedTuple):
     """The policy's value by each fold's model. Their spread is the error of the fit."""
     drift: float = 0.0
     """How far the value still moved late in the fit."""
+    shrinkage: float = 0.0
+    """How far a table's value was moved by drawing its cells together, which the folds do not show."""
 
 
 def fit_values(
@@ -38,23 +38,38 @@ def fit_values(
     updates: int | None = None,
     cross_fit: bool = True,
 ) -> Values:
-    if table is None:
-        # Importing JAX would be most of the time that a tabular log takes.
-        from dropac.ope.fitted_q import FittedQ
+    splits = folds(log, fold_count(table) if cross_fit else 1, seed)
+    if table is not None:
+        fit = partial(tabular_q, log, table, decisions.among_logged(), gamma)
+        values = _assembled(log, "table", splits, ((*fit(on_rows(log, training)), 0.0) for training, _ in splits))
+        _, unshrunk = fit(np.ones(len(log), bool), shrink=False)
+        return values._replace(shrinkage=abs(unshrunk[log.starts[:-1]].mean() - values.fold_values.mean()))
+    # Importing JAX would be most of the time that a tabular log takes.
+    from dropac.ope.fitted_q import FittedQ
 
-        network = FittedQ(log, decisions, gamma)
-    count = (NETWORK_FOLDS if table is None else TABLE_FOLDS) if cross_fit else 1
+    network = FittedQ(log, decisions, gamma)
+    fits = (network.fit(split[0], stream(seed, Purpose.FITTED_Q, fold), updates) for fold, split in enumerate(splits))
+    return _assembled(log, "network", splits, fits)
+
+
+def fold_count(table: Table | None) -> int:
+    """A table costs next to nothing to fit again."""
+    return 3 if table is None else 10
+
+
+def _assembled(
+    log: Log,
+    source: str,
+    splits: list[tuple[np.ndarray, np.ndarray]],
+    fits: Iterable[tuple[np.ndarray, np.ndarray, float]],
+) -> Values:
     q, v, fold_values, drifts = np.empty(len(log)), np.empty(len(log)), [], []
-    for fold, (training, scored) in enumerate(folds(log, count, seed)):
-        if table is None:
-            fold_q, fold_v, drift = network.fit(training, stream(seed, Purpose.FITTED_Q, fold), updates)
-        else:
-            (fold_q, fold_v), drift = tabular_q(log, table, decisions.among_logged(), gamma, on_rows(log, training)), 0
+    for (_, scored), (fold_q, fold_v, drift) in zip(splits, fits, strict=True):
         rows = on_rows(log, scored)
         q[rows], v[rows] = fold_q[rows], fold_v[rows]
         fold_values.append(fold_v[log.starts[:-1]].mean())
         drifts.append(drift)
-    return Values(q, v, "network" if table is None else "table", np.array(fold_values), float(np.mean(drifts)))
+    return Values(q, v, source, np.array(fold_values), float(np.mean(drifts)))
 
 
 def given_values(log: Log, decisions: Decisions, q_function: Callable[..., Any]) -> Values:

@@ -4,12 +4,14 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from dropac.data.logs.log import Log
+from dropac.ope.draws import effective_count
 from dropac.ope.episodes import horizon, on_rows, running_sum
 from dropac.ope.kernel import kernel_log_prob
 from dropac.ope.policies import Decisions
 
 ENOUGH_EPISODES = 30
 """The effective sample size below which weights are not believed."""
+ENOUGH_REWARDS = 10
 _NEGLIGIBLE_DISCOUNT = 0.005
 _KERNEL_WIDTHS = np.geomspace(0.04, 0.6, 9)
 
@@ -58,9 +60,18 @@ class Weights:
 
     @property
     def usable_steps(self) -> int:
-        """How many steps pass before too few episodes carry the weight."""
+        """How many steps pass before too few episodes carry the weight. One step's noise cannot pile up."""
         too_few = self.effective_sizes < min(ENOUGH_EPISODES, 0.9 * self.log.n_episodes)
-        return int(too_few.argmax()) if too_few.any() else self.horizon
+        return int(too_few.argmax()) if too_few.any() and self.horizon > 1 else self.horizon
+
+    @property
+    def rewarded_rows(self) -> float:
+        """How many rows, in effect, carry the weighted sum of rewards."""
+        return effective_count(self.shares * np.abs(self.log.rewards) * self.gamma**self.steps * self.usable)
+
+    @property
+    def usable(self) -> np.ndarray:
+        return self.steps < self.usable_steps
 
     @property
     def on_policy(self) -> bool:
