@@ -63,7 +63,7 @@ class Simulator:
         for layer in layers(self.env):
             # The critic bootstraps through a time limit, so what it estimates has none.
             if isinstance(layer, TimeLimit):
-                layer._elapsed_steps = _LONG_AGO
+                layer._elapsed_steps = _LONG_AGO  # type: ignore[assignment]
             elif isinstance(layer, ExactEnv):
                 layer.elapsed = _LONG_AGO
             # The noise's memory is no part of the task's state.

@@ -123,5 +123,5 @@ def _config_under(config: Config, target: str) -> Config:
     changes = {name: value for name, value in other.items() if value != own[name]}
     window = changes.get("window", config.window)
     # A schedule may have decayed to 0 by the checkpoint, and then nothing would be refitted.
-    fixed = {"batch_size": math.ceil(config.batch_size / window) * window, "schedule": None, "device": "cpu"}
-    return replace(config, **changes | fixed)
+    changes |= {"batch_size": math.ceil(config.batch_size / window) * window, "schedule": None, "device": "cpu"}
+    return replace(config, **changes)

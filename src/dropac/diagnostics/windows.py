@@ -44,8 +44,8 @@ class TargetProbe:
 
     def eta(self, windows: np.ndarray) -> float | None:
         """None if the target is the same whatever η is."""
-        ends = (self._first_rows(windows, self.scales._replace(eta=np.float32(eta))) for eta in (0, 1))
-        return None if np.array_equal(*ends) else float(self.scales.eta)
+        denoised, raw = (self._first_rows(windows, self.scales._replace(eta=np.float32(eta))) for eta in (0, 1))
+        return None if np.array_equal(denoised, raw) else float(self.scales.eta)
 
     def _first_rows(self, windows: np.ndarray, scales: Scales) -> np.ndarray:
         rows = windows[: self.window].reshape(-1, windows.shape[-1])
