@@ -25,7 +25,9 @@ class Draws:
 
     def __sub__(self, other: "Draws") -> "Draws":
         unseen = max(self.unseen[0], other.unseen[1]), max(self.unseen[1], other.unseen[0])
-        return Draws(self.values - other.values, min(self.degrees, other.degrees), unseen, self.bias + other.bias)
+        # Two equal values differ by rounding, in the same way in every resample.
+        bias = self.bias + other.bias + 1e-9 * abs(float(self.values[0]))
+        return Draws(self.values - other.values, min(self.degrees, other.degrees), unseen, bias)
 
     def estimate(self) -> Estimate:
         value = float(self.values[0])
@@ -34,7 +36,7 @@ class Draws:
         with np.errstate(over="ignore", invalid="ignore"):
             low, high = bootstrap_interval(self.values, self.degrees)
         low, high = min(low, value - self.unseen[0]) - self.bias, max(high, value + self.unseen[1]) + self.bias
-        return Estimate(value, (low, high) if np.isfinite([low, high]).all() else None)
+        return Estimate(value, (float(low), float(high)) if np.isfinite([low, high]).all() else None)
 
 
 def effective_count(sizes: np.ndarray) -> float:

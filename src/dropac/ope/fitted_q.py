@@ -23,7 +23,7 @@ _UPDATE_RANGE = (800, 12_000)
 _PASSES = 20
 _WARM_UP_BLOCKS = 12
 _ONE_STEP_BLOCKS = 120
-_MOST_TRACKED_STARTS = 1024
+_MOST_QUEUED = 8
 
 
 class Transitions(NamedTuple):
@@ -79,16 +79,14 @@ class FittedQ:
         worthwhile = min(_UPDATES_A_STEP * reach, len(self.log))
         return int(np.clip(max(worthwhile, _PASSES * len(self.log) / fitting.BATCH), *_UPDATE_RANGE))
 
-    def fit(
-        self, episodes: np.ndarray, rng: np.random.Generator, updates: int | None = None
-    ) -> tuple[np.ndarray, np.ndarray, float]:
-        """Q̂ and V̂ of every row, and how far the mean first V̂ moved in the second half of the fit."""
-        critics, drift = self._fit_logged_returns(episodes, rng), 0.0
+    def fit(self, episodes: np.ndarray, rng: np.random.Generator, updates: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Q̂ and V̂ of every row, from the episodes that the mask marks."""
+        critics = self._fit_logged_returns(episodes, rng)
         if horizon(self.log) > 1:
             blocks = math.ceil((updates or self.default_updates) / fitting.BLOCK)
-            critics, drift = self.iterate(critics, np.flatnonzero(on_rows(self.log, episodes)), rng, blocks)
+            critics = self.iterate(critics, np.flatnonzero(on_rows(self.log, episodes)), rng, blocks)
         q, v = (fitting.in_chunks(partial(f, critics), np.arange(len(self.log))) for f in (self._q, self._v))
-        return self.centre + self.spread * q.astype(float), self.centre + self.spread * v.astype(float), drift
+        return self.centre + self.spread * q.astype(float), self.centre + self.spread * v.astype(float)
 
     def initial(self, rng: np.random.Generator, hidden: tuple[int, ...] = fitting.HIDDEN) -> tuple[Network, ...]:
         """It starts at the mean return, which is the best guess where the log holds nothing to learn."""
@@ -97,16 +95,15 @@ class FittedQ:
 
     def iterate(
         self, critics: tuple[Network, ...], rows: np.ndarray, rng: np.random.Generator, blocks: int
-    ) -> tuple[tuple[Network, ...], float]:
-        state, values = fitting.start(critics), []
-        first_rows = self.log.starts[:-1][:_MOST_TRACKED_STARTS]
+    ) -> tuple[Network, ...]:
+        state = fitting.start(critics)
         for block in range(blocks):
             rate = np.float32(fitting.LEARNING_RATE * min(1, 2 * (1 - block / blocks)))
             state = _update_block(state, self._transitions(fitting.minibatches(rows, rng), rng), rate)
-            if block >= blocks // 2 and (blocks - 1 - block) % max(1, blocks // 32) == 0:
-                values.append(self._v(fitting.averaged(state), first_rows).mean())
-        half = max(1, len(values) // 2)
-        return fitting.averaged(state), self.spread * float(np.mean(values[-half:]) - np.mean(values[:half]))
+            if block % _MOST_QUEUED == 0:
+                # JAX runs behind the caller, and would otherwise hold the minibatches of every block at once.
+                jax.block_until_ready(state)
+        return fitting.averaged(state)
 
     def _fit_logged_returns(self, episodes: np.ndarray, rng: np.random.Generator) -> tuple[Network, ...]:
         """The logging policy's Q. For one step that is every policy's; otherwise it is a near place to start."""

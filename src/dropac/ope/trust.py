@@ -4,6 +4,7 @@ import numpy as np
 
 from dropac.ope.draws import effective_count
 from dropac.ope.episodes import by_episode
+from dropac.ope.estimators import temporal_differences
 from dropac.ope.kernel import ActionRange
 from dropac.ope.policies import Decisions
 from dropac.ope.tables import Table
@@ -95,10 +96,15 @@ def _weights_not_one(weights: Weights) -> str | None:
 
 
 def _not_converged(weights: Weights, values: Values) -> str | None:
-    returns = weights.log.returns(weights.gamma)
-    if abs(values.drift) <= 0.25 * returns.std() + 0.02 * max(abs(returns.mean()), np.abs(weights.log.rewards).max()):
+    """At the fixed point, temporal differences have mean 0. What they add up to is value that has yet to arrive."""
+    log = weights.log
+    if values.source != "network" or weights.horizon == 1:
+        return None
+    returns, left = log.returns(weights.gamma), by_episode(log, temporal_differences(weights, values))
+    tolerated = 0.25 * returns.std() + 0.02 * max(abs(returns.mean()), np.abs(log.rewards).max())
+    if abs(left.mean()) <= tolerated + 2 * left.std() / np.sqrt(len(left)):
         return None
     return (
-        f"Fitted Q has not converged: its value still moved by {values.drift:+.3g} late in the fit. "
-        "Give more --updates, or a lower --gamma."
+        f"Fitted Q has not converged: its temporal differences add up to {left.mean():+.3g} an episode, and should "
+        "add up to 0. Give more --updates, or a lower --gamma."
     )

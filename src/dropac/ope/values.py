@@ -23,8 +23,6 @@ class Values(NamedTuple):
     source: str
     fold_values: np.ndarray
     """The policy's value by each fold's model. Their spread is the error of the fit."""
-    drift: float = 0.0
-    """How far the value still moved late in the fit."""
     shrinkage: float = 0.0
     """How far a table's value was moved by drawing its cells together, which the folds do not show."""
 
@@ -41,7 +39,7 @@ def fit_values(
     splits = folds(log, fold_count(table) if cross_fit else 1, seed)
     if table is not None:
         fit = partial(tabular_q, log, table, decisions.among_logged(), gamma)
-        values = _assembled(log, "table", splits, ((*fit(on_rows(log, training)), 0.0) for training, _ in splits))
+        values = _assembled(log, "table", splits, (fit(on_rows(log, training)) for training, _ in splits))
         _, unshrunk = fit(np.ones(len(log), bool), shrink=False)
         return values._replace(shrinkage=abs(unshrunk[log.starts[:-1]].mean() - values.fold_values.mean()))
     # Importing JAX would be most of the time that a tabular log takes.
@@ -61,15 +59,14 @@ def _assembled(
     log: Log,
     source: str,
     splits: list[tuple[np.ndarray, np.ndarray]],
-    fits: Iterable[tuple[np.ndarray, np.ndarray, float]],
+    fits: Iterable[tuple[np.ndarray, np.ndarray]],
 ) -> Values:
-    q, v, fold_values, drifts = np.empty(len(log)), np.empty(len(log)), [], []
-    for (_, scored), (fold_q, fold_v, drift) in zip(splits, fits, strict=True):
+    q, v, fold_values = np.empty(len(log)), np.empty(len(log)), []
+    for (_, scored), (fold_q, fold_v) in zip(splits, fits, strict=True):
         rows = on_rows(log, scored)
         q[rows], v[rows] = fold_q[rows], fold_v[rows]
         fold_values.append(fold_v[log.starts[:-1]].mean())
-        drifts.append(drift)
-    return Values(q, v, source, np.array(fold_values), float(np.mean(drifts)))
+    return Values(q, v, source, np.array(fold_values))
 
 
 def given_values(log: Log, decisions: Decisions, q_function: Callable[..., Any]) -> Values:

@@ -46,7 +46,8 @@ class Weights:
         if decisions.log_prob is not None:
             return cls(log, decisions.log_prob - log_propensities, gamma)
         # n^0.8 is the rate at which a kernel's squared bias and its variance balance.
-        wanted, best = max(3 * ENOUGH_EPISODES, log.n_episodes**0.8), []
+        wanted = max(3 * ENOUGH_EPISODES, log.n_episodes**0.8)
+        best: list[Weights] = []
         for width in _KERNEL_WIDTHS.tolist():
             weights = cls(log, kernel_log_prob(log, decisions.actions, width) - log_propensities, gamma, width)
             if weights.effective_size >= wanted:

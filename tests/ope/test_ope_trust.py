@@ -1,0 +1,145 @@
+"""When a value is called reliable, and when propensities are believed."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.stats import norm
+
+import dropac
+from dropac.ope import evaluate
+from dropac.ope.behaviour import training_propensities
+
+
+def bandit(rows=2000, behaviour=((0.6, 0.3, 0.1), (0.1, 0.3, 0.6)), rates=(0.2, 0.5, 0.8), **changes):
+    rng, behaviour = np.random.default_rng(0), np.array(behaviour)
+    states = rng.integers(2, size=rows)
+    actions = (behaviour[states].cumsum(1) < rng.random((rows, 1))).sum(1)
+    rewards = 1.0 * (rng.random(rows) < np.array(rates)[actions])
+    columns = {"obs": states, "action": actions, "reward": rewards, "action_prob": behaviour[states, actions]}
+    columns |= {name: change and change(columns[name]) for name, change in changes.items()}
+    return dropac.read_log({name: value for name, value in columns.items() if value is not None}, one_step=True)
+
+
+def dosing(stated=None, bound=np.inf):
+    """The action is 50 + 10 s + N(0, 10²), and the best is 55."""
+    rng = np.random.default_rng(0)
+    states = rng.standard_normal(3000)
+    actions = rng.normal(50 + 10 * states, 10).clip(max=bound)
+    true = np.where(actions < bound, norm.pdf(actions, 50 + 10 * states, 10), norm.sf(bound, 50 + 10 * states, 10))
+    columns = {"obs": states, "action": actions, "reward": rng.normal(-(((actions - 55) / 10) ** 2), 0.5)}
+    return dropac.read_log(columns | {"action_prob": true if stated is None else stated + 0 * true}, one_step=True)
+
+
+def always(action, actions=3):
+    return lambda observations: np.tile(np.eye(actions)[action], (len(observations), 1))
+
+
+def doubted(result, words):
+    return not result.reliable and result.verdict == "cannot tell" and any(words in each for each in result.warnings)
+
+
+def test_a_sound_log_gives_verdicts_and_a_ranking():
+    found = evaluate(bandit(), {"low": always(0), "high": always(2), "same": always(1), "high too": always(2)})
+    assert [each.verdict for each in found.policies] == ["worse", "better", "cannot tell", "better"]
+    assert all(each.reliable and not each.warnings for each in found.policies)
+    assert found.ranking == ["high", "high too", "same", "low"]
+    twins, *_, last = found.comparisons
+    assert (twins.difference, twins.verdict, last.verdict) == (0, "cannot tell", "better")
+    assert np.ptp(twins.interval) < np.ptp(found.policies[1].interval) / 2
+    assert last.interval[0] < 0.3 < last.interval[1]
+
+
+def test_a_tiny_effective_sample():
+    assert doubted(evaluate(bandit(behaviour=[(0.9, 0.095, 0.005)] * 2), always(2)), "effective sample size")
+    assert doubted(evaluate(bandit(rows=20), "uniform"), "effective sample size")
+
+
+def test_a_few_rewarded_rows():
+    assert doubted(evaluate(bandit(rates=(0.002,) * 3), "uniform"), "few rewarded rows")
+    assert doubted(evaluate(bandit(rates=(0,) * 3), "uniform"), "few rewarded rows")
+
+
+def test_no_reward_where_rewards_are_common_is_a_finding():
+    result = evaluate(bandit(rates=(0, 0.5, 0.8)), always(0))
+    assert (result.value, result.verdict) == (pytest.approx(0, abs=1e-3), "worse")
+
+
+def test_discrete_actions_outside_the_support():
+    never_in_one_state = bandit(behaviour=((0.5, 0.5, 0), (0.1, 0.3, 0.6)))
+    assert doubted(evaluate(never_in_one_state, "uniform"), "outside the log's support")
+    assert doubted(evaluate(bandit(), lambda s: np.tile([0.32, 0.32, 0.32, 0.04], (len(s), 1))), "4.0% of its actions")
+
+
+def test_continuous_actions_outside_the_support():
+    assert doubted(evaluate(dosing(), lambda s: 150 + 0 * s), "outside the log's support")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (np.ones_like, "dummies"),
+        (lambda p: 0 * p + 1 / 3, "disagree"),
+        (lambda p: p / 2, "disagree"),
+        (np.random.default_rng(1).permutation, "disagree"),
+    ],
+)
+def test_false_propensities_are_replaced_and_named(change, words):
+    log = bandit(action_prob=change)
+    result = evaluate(log, always(2))
+    assert doubted(result, words)
+    assert (result.propensities, result.value) == ("fitted", pytest.approx(0.8, abs=0.06))
+    assert words in training_propensities(log, 0).notes[0]
+
+
+def test_propensities_that_are_too_large():
+    assert doubted(evaluate(bandit(action_prob=np.sqrt), always(2)), "should average 1")
+
+
+def test_true_constant_and_tiny_propensities_are_believed():
+    for behaviour in ([(1 / 3,) * 3] * 2, ((0.5, 0.5, 0), (0, 0.5, 0.5)), ((1, 0, 0), (0, 0, 1))):
+        assert training_propensities(bandit(behaviour=behaviour), 0).notes == ()
+    log = bandit()
+    log.log_propensities[0] = np.log(1e-5)
+    assert training_propensities(log, 0).notes == ()
+
+
+def test_missing_propensities_are_fitted_and_labelled():
+    log = bandit(behaviour=((0.5, 0.5, 0), (0.1, 0.3, 0.6)), action_prob=None)
+    result = evaluate(log, always(1))
+    assert (result.reliable, result.propensities) == (True, "fitted")
+    assert "no propensities" in result.warnings[0]
+    fitted = np.exp(training_propensities(log, 0).action_log_probs[log.observations[:, 0] == 0][0])
+    assert fitted[:2] == pytest.approx(0.5, abs=0.05)
+    assert fitted[2] < 1e-3
+
+
+def test_a_network_fits_discrete_actions_in_continuous_states():
+    states = np.random.default_rng(0).standard_normal(2000)
+    log = dropac.read_log({"obs": states, "action": 1 * (states > 0), "reward": states}, one_step=True)
+    assert np.exp(training_propensities(log, 0).action_log_probs[states < -0.3, 1]).max() < 0.01
+
+
+def test_a_fitted_density_is_in_the_logs_units_with_mass_on_a_bound():
+    log = dosing(bound=65)
+    fitted = training_propensities(replace(log, log_propensities=None), 0).log_propensities
+    errors, on_bound = np.abs(fitted - log.log_propensities), log.actions[:, 0] == 65
+    assert max(np.median(errors[on_bound]), np.median(errors[~on_bound])) < 0.15
+
+
+def test_a_deterministic_continuous_policy_and_dummy_densities():
+    result = evaluate(dosing(), lambda s: 55 + 0 * s)
+    assert result.verdict == "better"
+    assert result.interval[0] < 0 < result.interval[1] < 0.5
+    assert doubted(evaluate(dosing(stated=1.0), lambda s: 55 + 0 * s), "dummies")
+
+
+def test_a_fit_that_has_not_converged():
+    rng = np.random.default_rng(0)
+    actions = rng.integers(2, size=4000)
+    columns = {"obs": rng.random(4000), "action": actions, "reward": 1.0 * actions, "action_prob": np.full(4000, 0.5)}
+    log = dropac.read_log(columns, time_limit=100)
+    assert doubted(evaluate(log, always(1, 2), updates=128), "not converged")
+    finished = evaluate(log, always(1, 2))
+    assert finished.value == pytest.approx(100, abs=5)
+    assert not doubted(finished, "not converged")
