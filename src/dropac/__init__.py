@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_MODULES = {"ope": "ope", "noise": "envs.noise", "targets": "learner.targets"}
+_MODULES = {"diagnostics": "diagnostics", "ope": "ope", "noise": "envs.noise", "targets": "learner.targets"}
 _HOMES = {
     "DDPG": "agents.agent",
     "SAC": "agents.agent",

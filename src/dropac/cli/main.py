@@ -8,12 +8,14 @@ from typing import Any
 import tyro
 
 from dropac import __version__
+from dropac.cli.diagnose import Diagnose
 from dropac.cli.evaluate import Collect, Evaluate, Export
+from dropac.cli.ope import Ope
 from dropac.cli.output import show_warnings_plainly
 from dropac.cli.train import Resume, Train
 from dropac.errors import DropacError
 
-Command = Train | Resume | Evaluate | Export | Collect
+Command = Train | Resume | Evaluate | Export | Collect | Ope | Diagnose
 
 
 def main(arguments: list[str] | None = None) -> None:
