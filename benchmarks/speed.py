@@ -1,0 +1,128 @@
+"""Speed and memory, with the peer timed in the same run. Run it on an idle machine.
+
+python benchmarks/speed.py [throughput] [start] [capacity] [million]
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from pathlib import Path
+
+import numpy as np
+import psutil
+from harness import hardware, print_table, run_peer
+
+import dropac
+
+HOPPER = "Hopper-v5"
+COMMAND = str(Path(sys.executable).with_name("dropac"))
+
+
+def steps_a_second(agent, steps):
+    started = time.perf_counter()
+    agent.learn(steps)
+    return steps / (time.perf_counter() - started)
+
+
+def warmed(algo, **options):
+    agent = getattr(dropac, algo)(HOPPER, device="cpu", **options)
+    return agent.learn(agent.config.learning_starts + 320)
+
+
+def ratio(ours, theirs):
+    ratios = np.divide(ours, theirs)
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    return f"{np.median(ours):.0f} against {np.median(theirs):.0f}: {np.median(ratios):.2f}× ({spread})"
+
+
+def throughput(repeats):
+    """Medians of interleaved repeats, after warm-up and compilation on both sides."""
+    agents = {algo: warmed(algo, preset="textbook") for algo in ("SAC", "TD3")}
+    agents |= {target: warmed("SAC", target=target) for target in ("dr", "td")}
+    ours, peer = {name: [] for name in agents}, {"SAC": [], "TD3": []}
+    for _ in range(repeats):
+        for algo, runs in peer.items():
+            runs.append(run_peer("sb3", "sb3_train", task="throughput", algo=algo, env=HOPPER, warm=420, steps=2400))
+            ours[algo].append(steps_a_second(agents[algo], 2400))
+        for target in ("dr", "td"):
+            ours[target].append(steps_a_second(agents[target], 6400))
+    sbx = {algo: [run["steps_a_second"] for run in runs] for algo, runs in peer.items()}
+    for algo in sbx:
+        yield f"textbook {algo} against SBX, steps a second", ratio(ours[algo], sbx[algo]), "1.5×"
+    yield "default SAC against SBX's, steps a second", ratio(ours["dr"], sbx["SAC"]), "4×"
+    yield "default SAC, `dr` against `td`, steps a second", ratio(ours["dr"], ours["td"]), "0.7×"
+    agent, observation = agents["SAC"], np.ones(11)
+    our_us = 1000 * min(timeit.repeat(lambda: agent.predict(observation, deterministic=True), number=1000, repeat=5))
+    their_us = min(run["predict_us"] for run in peer["SAC"])
+    yield (
+        "one `predict` at 2×256, against SBX",
+        f"{our_us:.1f} µs against {their_us:.1f}: {their_us / our_us:.1f}×",
+        "5×",
+    )
+
+
+def wall_seconds(line, folder, **variables):
+    started = time.perf_counter()
+    subprocess.run([COMMAND, *line.split()], check=True, capture_output=True, cwd=folder, env=os.environ | variables)
+    return time.perf_counter() - started
+
+
+def start(repeats):
+    with tempfile.TemporaryDirectory() as folder:
+        yield "`dropac --help`", f"{statistics.median(wall_seconds('--help', folder) for _ in range(5)):.2f} s", "0.5 s"
+        demo = "train Pendulum-v1 --noise gaussian:3 --steps 15000 --eval-every 2500"
+        cold, warm = (wall_seconds(demo, folder, XDG_CACHE_HOME=folder) for _ in range(2))
+        yield "the demo, with a cold and a warm cache", f"{cold:.0f} s, {warm:.0f} s", "60 s"
+        seconds = wall_seconds(f"train {HOPPER} --steps 20000 --out run", folder)
+        yield "`dropac train Hopper-v5 --steps 20000`", f"{seconds:.0f} s", ""
+        yield (
+            "`dropac diagnose` on that run",
+            f"{wall_seconds('diagnose run', folder, XDG_CACHE_HOME=folder):.0f} s",
+            "120 s",
+        )
+
+
+def capacity(repeats):
+    small, large = (warmed("SAC", buffer_size=size) for size in (1000, 1_000_000))
+    speeds = np.array([[steps_a_second(agent, 6400) for agent in (large, small)] for _ in range(repeats)])
+    yield "steps a second at capacity 1,000,000 against 1,000", ratio(*speeds.T), "the same"
+
+
+def million(repeats):
+    """One whole run from the command line, which goes on for a fifth more once its buffer is full."""
+    with tempfile.TemporaryDirectory() as folder:
+        line = f"train HalfCheetah-v5 --noise gaussian:3 --steps 1200000 --json --out {folder}"
+        process = psutil.Popen([COMMAND, *line.split()], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        timing, samples = Path(folder, "seed-0", "timing.jsonl"), []
+        while process.poll() is None:
+            lines = timing.read_text().splitlines()[:-1] if timing.exists() else []
+            samples.append((json.loads(lines[-1])["step"] if lines else 0, process.memory_info().rss / 1e6))
+            time.sleep(0.1)
+        run = json.loads(process.stdout.read())["runs"][0]
+    steps, megabytes = np.transpose(samples)
+    early, late = (np.median(megabytes[np.abs(steps - at) < 10_000]) for at in (1_015_000, 1_185_000))
+    yield "1,200,000 steps of HalfCheetah at σ = 3: peak memory", f"{megabytes.max():.0f} MB", "1,500 MB"
+    yield "its memory at 1,015,000 and 1,185,000 steps", f"{early:.0f} MB, {late:.0f} MB", "flat"
+    yield "its time in checkpoints", f"{run['checkpoint_seconds'] / run['seconds']:.1%} of {run['seconds']:.0f} s", "3%"
+    yield "its final score (one seed)", f"{run['mean']:.0f}", ""
+
+
+def main():
+    parts = {part.__name__: part for part in (throughput, start, capacity, million)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    print(hardware())
+    for name in arguments.parts:
+        print_table((name, "measured", "target"), list(parts[name](arguments.repeats)))
+
+
+if __name__ == "__main__":
+    main()
