@@ -15,11 +15,12 @@ from dropac.maths.streams import Purpose, stream
 from dropac.ope.draws import Draws, degrees_of_freedom
 from dropac.ope.episodes import by_episode, corrected_returns, discounted_steps, folds, following, steps_left
 from dropac.ope.values import Values
-from dropac.ope.weights import ENOUGH_REWARDS, Totals, Weights
+from dropac.ope.weights import Totals, Weights
 
 _MAGIC_LENGTHS = 12
 _MRDR_FOLDS = 5
 _CLEARLY_SMALLER = 0.8
+_MANY_REWARDS = 100
 
 
 def temporal_differences(weights: Weights, values: Values) -> np.ndarray:
@@ -71,9 +72,11 @@ class Estimators:
             return "wpdis", estimates["wpdis"]
         if weights.usable_steps < weights.horizon:
             return "wdr+dm" if weights.usable_steps else "dm", self._partial(weights.usable_steps)
-        if weights.horizon > 1 and 0 < weights.rewarded_rows < ENOUGH_REWARDS:
-            # Q̂ pools a rare reward over the steps and paths that lead to it, which weights cannot.
-            return "magic", estimates["magic"]
+        if weights.horizon > 1 and 0 < weights.rewarded_rows < _MANY_REWARDS:
+            # Q̂ pools a rare reward over the steps and paths that lead to it, which weights cannot. The
+            # resamples stay WDR's, so that the interval holds even if Q̂ is wrong.
+            wdr = estimates["wdr"]
+            return "magic", replace(wdr, values=np.append(estimates["magic"].values[0], wdr.values[1:]))
         exact = not fitted_propensities and weights.kernel_width is None
         name = "wpdis" if exact and estimates["wpdis"].error < _CLEARLY_SMALLER * estimates["wdr"].error else "wdr"
         return name, estimates[name]

@@ -9,8 +9,9 @@ from dropac.ope.kernel import ActionRange
 from dropac.ope.policies import Decisions
 from dropac.ope.tables import Table
 from dropac.ope.values import Values
-from dropac.ope.weights import ENOUGH_EPISODES, ENOUGH_REWARDS, Weights
+from dropac.ope.weights import ENOUGH_EPISODES, Weights
 
+ENOUGH_REWARDS = 10
 _STANDARD_ERRORS = 4
 _TOLERATED_SHARE = 0.01
 """Of the policy's episodes, that may go where the log does not."""

@@ -11,7 +11,6 @@ from dropac.ope.policies import Decisions
 
 ENOUGH_EPISODES = 30
 """The effective sample size below which weights are not believed."""
-ENOUGH_REWARDS = 10
 _NEGLIGIBLE_DISCOUNT = 0.005
 _KERNEL_WIDTHS = np.geomspace(0.04, 0.6, 9)
 
