@@ -105,7 +105,7 @@ def _returns_in_words(run: dict[str, Any]) -> str | None:
     clean, observed = run["clean_return"], run["observed_return"]
     if "logged_mean" in run:
         return (
-            f"Rough estimate on held-out episodes: {number(run['observed_mean'])}, against a logged "
+            f"Rough discounted value on held-out episodes: {number(run['observed_mean'])}, against a logged "
             f"{number(run['logged_mean'])}. For an interval and a verdict, run dropac ope."
         )
     if clean is None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dropac.data.logs.fingerprints import _text_hash
+from dropac.data.logs.fingerprints import text_hash
 from dropac.data.logs.log import Log
 from dropac.inference.schema import LogSchema, label_key
 
@@ -52,7 +52,7 @@ def _contents(log: Log, schema: LogSchema) -> np.ndarray:
 def _ids(log: Log) -> np.ndarray:
     if log.episode_ids.dtype.kind in "iu":
         return log.episode_ids.astype(np.uint64)
-    return np.array([_text_hash(label_key(name)) for name in log.episode_ids], np.uint64)
+    return np.array([text_hash(label_key(name)) for name in log.episode_ids], np.uint64)
 
 
 def _among(contents: np.ndarray, marked: np.ndarray) -> np.ndarray:

@@ -30,8 +30,10 @@ class Validation(NamedTuple):
     marks: Any
 
     def score(self, policy: Policy) -> dict[str, Any]:
-        value = quick_value(self.log, policy, 1.0, policy.config.seed)
-        return {"observed_mean": value, "logged_mean": float(self.log.returns().mean())}
+        """Discounted as in training: on long episodes, a short undiscounted fit is too unsteady to choose by."""
+        gamma = policy.config.gamma
+        value = quick_value(self.log, policy, gamma, policy.config.seed)
+        return {"observed_mean": value, "logged_mean": float(self.log.returns(gamma).mean())}
 
     def to_tree(self) -> dict[str, Any]:
         plain = {"schema": self.log.schema.to_json(), "episode_ids": np.arange(self.log.n_episodes)}
@@ -58,8 +60,10 @@ def offline_loop(
         warnings.warn(note, stacklevel=4)
     rows = rows_of(training, spaces, learner.distribution, log_propensities, action_log_probs)
     loop = Loop(learner, spaces, Replay.holding(learner.layout, rows), env_id)
-    loop.learn_offline(remember(log.select(trained_on)))
-    return loop, Validation(observed.select(scored_on), remember(log.select(scored_on))) if len(scored_on) else None
+    loop.learn_offline(remember(log.select(trained_on), log))
+    return loop, Validation(observed.select(scored_on), remember(log.select(scored_on), log)) if len(
+        scored_on
+    ) else None
 
 
 def _split(episodes: int, holdout: float) -> tuple[np.ndarray, np.ndarray]:

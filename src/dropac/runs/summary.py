@@ -81,7 +81,12 @@ def _draw_seed(axes: Any, folder: RunFolder, labelled: bool) -> None:
         ),
         (episodes, "clean_return", "training, clean" if noisy else "training", {"color": "C0"}),
         (evaluations, "mean", "evaluation", {"color": "C1", "marker": "o", "markersize": 4}),
-        (estimates, "observed_mean", "estimated on held-out episodes", {"color": "C2", "marker": "o", "markersize": 4}),
+        (
+            estimates,
+            "observed_mean",
+            "discounted, estimated on held-out episodes",
+            {"color": "C2", "marker": "o", "markersize": 4},
+        ),
         (estimates, "logged_mean", "logging policy", {"color": "0.5", "linestyle": "--", "marker": "_"}),
     ]
     for records, name, label, style in series:

@@ -36,7 +36,7 @@ def _observation_hashes(log: "Log") -> Hashes:
 def _action_hashes(log: "Log") -> Hashes:
     labels, columns = log.schema.action_labels, log.schema.action_columns
     if labels is not None:
-        return np.array([_text_hash(f"action {label_key(label)}") for label in labels])[log.actions]
+        return np.array([text_hash(f"action {label_key(label)}") for label in labels])[log.actions]
     return _row_hashes(list(columns) if len(columns) > 1 else ["action"], log.actions)
 
 
@@ -51,12 +51,12 @@ def _number_hashes(name: str, values: NDArray[Any]) -> Hashes:
     # Formats keep different precisions, and all keep float32's.
     with np.errstate(over="ignore"):
         numbers = values.astype(np.float32)
-    hashes = _mix(numbers.view(np.uint32).astype(np.uint64) ^ _text_hash(name))
+    hashes = _mix(numbers.view(np.uint32).astype(np.uint64) ^ text_hash(name))
     # A zero adds nothing, so categories that only other episodes have do not count.
     return np.where(numbers == 0, np.uint64(0), hashes)
 
 
-def _text_hash(text: str) -> np.uint64:
+def text_hash(text: str) -> np.uint64:
     return np.uint64(int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little"))
 
 
