@@ -51,14 +51,19 @@ def as_network(layers: Iterable[Sequence[Array]]) -> Network:
 
 
 def forward(network: Network, x: Array, rms_norm: bool = False) -> Array:
-    """[..., inputs] to [..., outputs], through ReLU hidden layers."""
+    """[..., inputs] to [..., outputs]."""
+    return last_hidden(network, x, rms_norm).dot(network[-1].weight) + network[-1].bias
+
+
+def last_hidden(network: Network, x: Array, rms_norm: bool = False) -> Array:
     xp = namespace(x)
     for weight, bias in network[:-1]:
         x = x.dot(weight) + bias
         if rms_norm:
             x = x * (1 / xp.sqrt((x * x).mean(-1, keepdims=True) + 1e-6))
-        x = xp.maximum(x, 0.0)
-    return x.dot(network[-1].weight) + network[-1].bias
+        # The same ReLU twice: `maximum` is quicker in NumPy, and `where` has the cheaper gradient in JAX.
+        x = np.maximum(x, 0.0) if xp is np else xp.where(x <= 0, 0.0, x)
+    return x
 
 
 def initial_critic(

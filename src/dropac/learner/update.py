@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from dropac.errors import InputError
-from dropac.inference.network import Network, forward
+from dropac.inference.network import Network, last_hidden
 from dropac.learner.batch import Batch
 from dropac.learner.critic import regress_critics
 from dropac.learner.models import ValueModel, predicted_reward, reward_model_loss
+from dropac.learner.narrow import narrow_product
 from dropac.learner.parts import Learner
 from dropac.learner.policies import Improvement
 from dropac.learner.state import LearnerState, Scales, alpha_of
@@ -112,7 +113,8 @@ def _improve_policy(
     given = Improvement(state, batch, draw.noise[0], q)
 
     def loss(actor: Network) -> Any:
-        return jax.tree.map(jnp.mean, rule.loss(forward(actor, batch.observation), given))
+        head = narrow_product(last_hidden(actor, batch.observation), actor[-1].weight) + actor[-1].bias
+        return jax.tree.map(jnp.mean, rule.loss(head, given))
 
     (actor_loss, entropy), gradient = jax.value_and_grad(loss, has_aux=True)(state.actor.params)
     rate = rate * learner.config.actor_lr_scale
