@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 from gymnasium.spaces import Box
 from probes import SMALL, TINY, TINY_FLAGS, Probe, aiming, same_weights, stored_rows
+from scipy.stats import norm
 
 import dropac
 from dropac.envs.exact import TabularEnv, TabularMDP, bandit_env
@@ -25,7 +26,7 @@ def dosing_log(rows=3000):
 
 @pytest.mark.parametrize("name", ["SAC", "TD3", "DDPG", "EnergyAC"])
 def test_a_policy_from_a_log_acts_in_the_logs_units(name):
-    agent = getattr(dropac, name).from_log(dosing_log(), behaviour_weight=0.05, **SMALL).learn(2500)
+    agent = getattr(dropac, name).from_log(dosing_log(), **SMALL).learn(2500)
     assert agent.predict({"x": [-0.7, 0.7]})[0].ravel() == pytest.approx([29, 71], abs=7)
     rows = stored_rows(agent)
     inside = np.abs(agent.policy.distribution.to_unit(rows.action[:, 0])) < 0.999
@@ -33,8 +34,24 @@ def test_a_policy_from_a_log_acts_in_the_logs_units(name):
 
 
 def test_the_behaviour_constraint_holds_the_policy_to_the_log():
-    free, held = (dropac.TD3.from_log(dosing_log(), behaviour_weight=w, **SMALL).learn(1500) for w in (0, 50))
-    assert free.predict([0.9])[0] > 68 and held.predict([0.9])[0] == pytest.approx(50, abs=8)
+    """The log's doses are near 50, with the best beyond them."""
+    rng = np.random.default_rng(0)
+    dose = rng.normal(50, 3, 2000)
+    table = {
+        "obs_x": rng.normal(size=2000),
+        "action_0": dose,
+        "reward": dose / 50,
+        "action_prob": norm.pdf(dose, 50, 3),
+    }
+    log = replace(dropac.read_log(table, one_step=True), action_bounds=(np.zeros(1), np.full(1, 100.0)))
+    free, held = (dropac.TD3.from_log(log, behaviour_weight=w, **SMALL).learn(1500) for w in (0, 5))
+    assert free.predict([0.0])[0] > 65 and held.predict([0.0])[0] == pytest.approx(55, abs=3)
+
+
+def test_a_random_log_is_enough_for_pendulum():
+    log = dropac.collect("uniform", "Pendulum-v1", episodes=100)
+    agent = dropac.TD3.from_log(log, env="Pendulum-v1", hidden=(64, 64)).learn(10_000)
+    assert log.returns().mean() < -1100 and agent.evaluate(10)["mean"] > -400
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -83,7 +100,7 @@ def test_learning_goes_on_online_with_the_log_kept(tmp_path):
     assert (agent.num_timesteps, env.steps, len(logged)) == (200, 100, 160) and not same_weights(before, agent)
     with pytest.warns(UserWarning, match="new episode"):
         rows = stored_rows(dropac.resume(tmp_path, env=aiming()))
-    assert np.array_equal(rows.reward[:160], logged) and rows.constraint.ravel().tolist() == [1] * 160 + [0] * 30
+    assert np.array_equal(rows.reward[:160], logged) and (rows.constraint.ravel() > 0).tolist() == [1] * 160 + [0] * 30
 
 
 @pytest.mark.parametrize(("name", "explore"), [("SAC", 0.0), ("SAC", 0.3), ("TD3", 0.3), ("EnergyAC", 0.3)])

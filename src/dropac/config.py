@@ -101,7 +101,7 @@ class Config:
 
     target_entropy: Finite | None = None
     """SAC, energy: the entropy to hold. Unless set, -1/2 for each action dimension (textbook: -1), or for
-    discrete actions 0.3 of the log of their number, counting at most 4."""
+    discrete actions half the log of their number, counting at most 4."""
     initial_alpha: Positive = 0.1
     """SAC, energy: the entropy weight at the start."""
     exploration_noise: Positive = 0.2
@@ -118,7 +118,7 @@ class Config:
     """Energy: K. If set, β_k and τ_k follow the paper's schedules for that many rounds."""
     kl_weight: Positive = 0.1
     """Energy: β, the weight of KL(π ‖ π_k). Discrete actions use it only when `rounds` is set."""
-    energy_step: Rate = 0.5
+    energy_step: Rate = 0.1
     """Energy, discrete actions: the share of a round's Q in the new energy, unless `rounds` is set."""
 
     behaviour_weight: NonNegative = 0.0
@@ -163,7 +163,7 @@ class Config:
             _TEXTBOOK | {"policy_delay": 2 if algo == "td3" else 1} if preset == "textbook" else {}
         )
         target = checked("target", options.get("target", implied.get("target", cls.target)), TargetName)
-        settings: dict[str, Any] = implied | _TARGETS.get(target, {}) | _DATA[discrete, from_log] | options
+        settings: dict[str, Any] = _DATA[discrete, from_log] | implied | _TARGETS.get(target, {}) | options
         window = checked("window", settings.get("window", cls.window), Count)
         if "batch_size" not in options:
             settings["batch_size"] = math.ceil(settings.get("batch_size", cls.batch_size) / window) * window
@@ -190,8 +190,8 @@ _ALGOS: dict[str, dict[str, Any]] = {
 # critics is so pessimistic that the policy learns to stall.
 _DATA: dict[tuple[bool, bool], dict[str, Any]] = {
     (False, False): {},
-    (False, True): {"behaviour_weight": 0.4},
-    (True, False): {"n_critics": 1},
+    (False, True): {"behaviour_weight": 0.4, "actor_lr_scale": 0.3},
+    (True, False): {"n_critics": 1, "learning_rate": 5e-4},
     (True, True): {"n_critics": 1, "behaviour_weight": 0.02},
 }
 _TEXTBOOK: dict[str, Any] = {

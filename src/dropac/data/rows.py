@@ -26,7 +26,7 @@ class Rows(NamedTuple):
     continues: Array
     """1 once the stream's following row is this episode's next step: 0 at its end and at the buffer's head."""
     constraint: Array
-    """0 unless the row is from a log. Then 1 or, for each discrete action, −log of μ over the likeliest's."""
+    """0 unless the row is from a log. Then how narrow that is or, for each discrete action, how rare."""
     next_action: Array
     next_log_mu: Array
 

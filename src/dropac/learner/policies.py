@@ -184,7 +184,7 @@ class DiscreteEnergy(InRounds):
         return ((head - target) ** 2).mean(-1), -(jnp.exp(log_probs) * log_probs).sum(-1)
 
     def _usual_entropy(self) -> float:
-        return 0.3 * math.log(min(self.actions, 4))
+        return 0.5 * math.log(min(self.actions, 4))
 
 
 def _sampled(head: Array, noise: Array) -> Proposal:

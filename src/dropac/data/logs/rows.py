@@ -13,6 +13,7 @@ from dropac.maths.distributions import Distribution, SquashedGaussian
 
 _NEVER_LOGGED = 15.0
 """The constraint on an action that the log never shows: as if it were e⁻¹⁵ as likely as the usual one."""
+_LEAST_NARROWNESS = 0.005
 
 
 def spaces_of(log: Log, env: Spaces | None) -> Spaces:
@@ -51,8 +52,9 @@ def rows_of(
         rarity = np.minimum(action_log_probs.max(1, keepdims=True) - action_log_probs, _NEVER_LOGGED)
         constraint = rarity @ one_hot + _NEVER_LOGGED * (1 - one_hot.sum(0))
     else:
-        unit, constraint = actions.to_unit(log.actions.reshape(-1, *actions.shape)), np.ones((len(log), 1))
+        unit = actions.to_unit(log.actions.reshape(-1, *actions.shape))
         log_mu = log_propensities + actions.log_volume((np.abs(unit) < 1) | isinstance(distribution, SquashedGaussian))
+        constraint = np.full((len(log), 1), _narrowness(log_mu, actions.size))
     latent = distribution.to_latent(unit)
     continues = ~(log.terminated | log.truncated) & np.roll(usable, -1)
     fields = Rows(
@@ -72,3 +74,12 @@ def rows_of(
             "If each row stands alone, use --one-step."
         )
     return RowLayout.of(spaces).pack(fields)[slice(None) if usable.all() else usable]
+
+
+def _narrowness(log_mu: np.ndarray, dimensions: int) -> float:
+    """The share of a uniform policy's variance that the logging policy lacks, going by their entropies.
+
+    A log that tries every action needs no constraint, and one would only pull the policy to the middle of the box.
+    """
+    divergence_from_uniform = max(log_mu.mean() / dimensions + np.log(2), 0)
+    return max(1 - np.exp(-2 * divergence_from_uniform), _LEAST_NARROWNESS)
