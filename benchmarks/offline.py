@@ -158,7 +158,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--updates", type=int, default=30_000, help="for both learners, in the control part")
+    parser.add_argument("--updates", type=int, default=20_000, help="for both learners, in the control part")
     options = parser.parse_args()
     print(hardware())
     for name in options.parts:

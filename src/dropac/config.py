@@ -122,7 +122,7 @@ class Config:
     """Energy, discrete actions: the share of a round's Q in the new energy, unless `rounds` is set."""
 
     behaviour_weight: NonNegative = 0.0
-    """From a log: how firmly the policy is held to the logged actions. There it is 0.4, or 0.02 if discrete."""
+    """From a log: how firmly the policy is held to the logged actions. There it is 0.8, or 0.05 if discrete."""
     holdout: Annotated[float, Rule(lambda x: 0 <= x <= 0.9, "between 0 and 0.9")] = 0.2
     """From a log: the share of episodes kept out of training. Half of them score its progress."""
 
@@ -190,9 +190,9 @@ _ALGOS: dict[str, dict[str, Any]] = {
 # critics is so pessimistic that the policy learns to stall.
 _DATA: dict[tuple[bool, bool], dict[str, Any]] = {
     (False, False): {},
-    (False, True): {"behaviour_weight": 0.4, "actor_lr_scale": 0.3},
+    (False, True): {"behaviour_weight": 0.8, "actor_lr_scale": 0.3},
     (True, False): {"n_critics": 1, "learning_rate": 5e-4},
-    (True, True): {"n_critics": 1, "behaviour_weight": 0.02},
+    (True, True): {"n_critics": 1, "behaviour_weight": 0.05},
 }
 _TEXTBOOK: dict[str, Any] = {
     "target": "td",
