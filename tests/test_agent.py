@@ -23,6 +23,7 @@ def test_the_lines_of_a_stable_baselines3_user(tmp_path, capsys):
     assert not np.allclose(stored_rows(loaded).log_mu, -np.log(2))
     with pytest.raises(dropac.DropacError, match=r"Use SAC\.load"):
         dropac.TD3.load(tmp_path / "sac_pendulum")
+    assert dropac.SAC.load(tmp_path / "sac_pendulum.zip", target="peng").config.trace_lambda == 0.7
     with pytest.raises(dropac.DropacError, match="change the saved networks"):
         dropac.SAC.load(tmp_path / "sac_pendulum", env="Pendulum-v1", hidden=[8])
 
@@ -114,7 +115,8 @@ def test_callbacks_of_each_kind_run_and_can_stop_training():
 @pytest.mark.parametrize("keywords", [{"learning_rate": optax.linear_schedule(1e-3, 0, 64)}, {"schedule": "linear:64"}])
 def test_a_schedule_that_reaches_zero_ends_learning(keywords):
     agent = dropac.SAC("Pendulum-v1", **TINY, **keywords)
-    weights = [agent.learn(steps).policy.actor[0].weight for steps in (0, 120, 100)]
+    with pytest.warns(UserWarning, match="learning rate to 0"):
+        weights = [agent.learn(steps).policy.actor[0].weight for steps in (0, 120, 100)]
     assert not np.array_equal(weights[0], weights[1]) and np.array_equal(weights[1], weights[2])
 
 

@@ -131,3 +131,15 @@ def test_help_imports_nothing_heavy():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "train" in result.stdout and "tyro" in imported and not imported & {"jax", "numpy", "gymnasium"}
+
+
+def test_json_stays_alone_when_an_environment_prints(cli):
+    Path("loud.py").write_text("from probes import Probe\ndef Loud():\n    print('connected')\n    return Probe()\n")
+    assert json.loads(cli(f"train loud:Loud --steps 10 --out run --json {TINY_FLAGS}"))["mean"] == 5
+    assert json.loads(cli("evaluate run --env loud:Loud --json"))["mean"] == 5
+
+
+def test_a_run_that_fails_at_once_leaves_its_folder_free(cli):
+    assert "step 1," in cli.error("train probes:breaking --env-kwargs at=1 --out run")
+    cli("train Pendulum --steps 10 --out run")
+    assert "Mean return" in cli("evaluate run --episodes 1")

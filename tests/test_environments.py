@@ -116,7 +116,7 @@ def test_an_instance_is_never_copied_evaluated_on_or_closed(tmp_path):
         with pytest.raises(dropac.DropacError, match="eval_env"):
             agent.evaluate()
         assert (env.steps, env.resets, env.closes) == (60, 13, 0)
-        assert dropac.load(tmp_path / str(index) / "seed-0" / "best.safetensors").training["score"] == 5
+        assert dropac.load(tmp_path / str(index) / "seed-0" / "best.safetensors").training["score"]["value"] == 5
     env = Hardware()
     dropac.SAC(env, **TINY).close()
     assert env.closes == 0
@@ -178,3 +178,22 @@ def test_an_endless_evaluation_is_named_and_loses_nothing(tmp_path, monkeypatch)
     with pytest.warns(UserWarning, match="new episode"):
         dropac.resume(tmp_path, eval_time_limit=7).learn(callback=records.append)
     assert [(record["step"], record["mean"]) for record in records] == [(30, 7)]
+
+
+def test_an_episode_that_the_user_has_stepped_is_not_continued():
+    env = counting()
+    agent = dropac.SAC(env, **TINY).learn(2).learn(1)
+    env.step(np.zeros(1, np.float32))
+    rows = stored_rows(agent.learn(1))
+    assert rows.observation[:, 1].tolist() == [0, 1, 2, 0] and rows.continues.tolist() == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "message"),
+    [("reset", lambda seed: np.zeros(3), "reset must return"), ("step", lambda a: (0, 0, 0, {}), "step must return")],
+)
+def test_the_old_gym_interface_is_named(attribute, value, message):
+    env = Probe()
+    setattr(env, attribute, value)
+    with pytest.raises(dropac.DropacError, match=message):
+        dropac.SAC(env, **TINY).learn(1)

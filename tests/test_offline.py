@@ -161,3 +161,21 @@ def test_a_log_must_fit_its_environment_and_algorithm():
     cut = replace(log, terminated=log.truncated, truncated=log.terminated)
     with pytest.raises(dropac.DropacError, match="nothing to learn from"):
         dropac.TD3.from_log(cut)
+
+
+def test_going_online_is_saved_at_once_and_restarts_the_choice_of_the_best(tmp_path):
+    log = dropac.collect("uniform", Probe(lambda env: 100.0), episodes=40)
+    agent = dropac.TD3.from_log(log, out=tmp_path, eval_every=50, **TINY).learn(50)
+    agent.set_env(Probe())
+    env = Probe()
+    dropac.resume(tmp_path, env=env).learn(50)
+    assert env.steps == 50 and dropac.load(tmp_path / "seed-0/best.safetensors").steps == 100
+    with pytest.warns(UserWarning, match="keeps to the actions"):
+        dropac.TD3.from_log(log, **TINY).set_env(Probe(action_space=Box(-9, 9, (1,))))
+
+
+def test_a_toml_file_can_say_how_to_read_the_log(cli):
+    Path("log.csv").write_text("x,arm,reward,action_prob\n" + "1,0,0,0.5\n1,1,1,0.5\n" * 20)
+    Path("run.toml").write_text('data = "log.csv"\none-step = true\nobs = "x"\ncolumn = ["action=arm"]\nsteps = 300')
+    cli(f"train --config run.toml --out run {TINY_FLAGS}")
+    assert dropac.load("run").predict({"x": 1})[0] == 1

@@ -4,6 +4,7 @@ import resource
 import shutil
 import signal
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import gymnasium as gym
@@ -101,7 +102,8 @@ def test_a_run_survives_being_killed(cli):
     process.communicate()
     cli("resume killed")
     assert_same_run("whole/seed-0", "killed/seed-0")
-    assert not list(Path("killed/seed-0").glob(".*partial")) + list(Path("killed/seed-0").glob(".tmp*"))
+    assert {path.name for path in Path("killed/seed-0").glob(".*")} <= {".lock"}
+    assert checkpoint.stat().st_mode == metrics.stat().st_mode
 
 
 def test_a_signal_saves_the_very_step(tmp_path):
@@ -170,3 +172,20 @@ def test_a_format_1_run_goes_on(tmp_path):
     agent.learn(150)
     episodes = [json.loads(line) for line in (run / "seed-0/metrics.jsonl").read_text().splitlines()]
     assert [(episode["step"], episode["length"]) for episode in episodes] == [(200, 200), (400, 200)]
+
+
+@pytest.mark.parametrize("storable", [True, False])
+def test_an_environments_own_state_is_restored_or_left_out(storable, tmp_path):
+    class Own(Probe):
+        def checkpoint_state(self):
+            rng = np.random.Generator(np.random.MT19937(1))
+            return {(0, 1): self.age, "rng": rng, "more": None if storable else {1}}
+
+        def restore_checkpoint_state(self, state):
+            self.age, self.drawn = state[0, 1], state["rng"].random()
+
+    with nullcontext() if storable else pytest.warns(UserWarning, match="new episode"):
+        dropac.SAC(Own(), out=tmp_path, **TINY).learn(3)
+        agent = dropac.resume(tmp_path, env=(env := Own()))
+    assert (agent.num_timesteps, env.age) == (3, 3 * storable)
+    assert not storable or env.drawn == np.random.Generator(np.random.MT19937(1)).random()

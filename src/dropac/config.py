@@ -1,5 +1,6 @@
 """Every setting of a run: the one schema for Python keywords, flags, TOML files and `config.json`."""
 
+import json
 import math
 import numbers
 import types
@@ -122,7 +123,7 @@ class Config:
     """Energy, discrete actions: the share of a round's Q in the new energy, unless `rounds` is set."""
 
     behaviour_weight: NonNegative = 0.0
-    """From a log: how firmly the policy is held to the logged actions. There it is 0.8, or 0.05 if discrete."""
+    """From a log: how firmly the policy is held to the logged actions. There it is 0.4, or 0.05 if discrete."""
     holdout: Annotated[float, Rule(lambda x: 0 <= x <= 0.9, "between 0 and 0.9")] = 0.2
     """From a log: the share of episodes kept out of training. Half of them score its progress."""
 
@@ -144,6 +145,12 @@ class Config:
     def __post_init__(self) -> None:
         for name, kind in _KINDS.items():
             object.__setattr__(self, name, checked(name, getattr(self, name), kind))
+        try:
+            json.dumps(self.env_kwargs)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"env_kwargs cannot be saved ({error}). Give a function that makes the environment."
+            ) from error
         if self.algo == "energy" and self.target.startswith("eq"):
             raise InputError(f"The paper prints {self.target} for SAC, TD3 and DDPG only. Choose another target.")
         if self.batch_size % self.window:
@@ -169,6 +176,13 @@ class Config:
             settings["batch_size"] = math.ceil(settings.get("batch_size", cls.batch_size) / window) * window
         return cls(**settings)
 
+    def reloaded_with(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The options of a new run that starts from a policy with these settings."""
+        dropped = {"device", "tensorboard", "schedule"}
+        if changes.get("target", self.target) != self.target:
+            dropped |= {name for implied in _TARGETS.values() for name in implied} - {"reward_inputs"}
+        return {name: value for name, value in vars(self).items() if name not in dropped} | dict(changes)
+
     def resumed_with(self, changes: Mapping[str, Any]) -> "Config":
         changed = Config.from_options(vars(self) | dict(changes))
         for name in changes.keys() - _CHANGEABLE_ON_RESUME:
@@ -187,10 +201,11 @@ _ALGOS: dict[str, dict[str, Any]] = {
     "energy": {},
 }
 # By whether actions are discrete and whether they come from a log. For discrete actions the lower of two
-# critics is so pessimistic that the policy learns to stall.
+# critics is so pessimistic that the policy learns to stall. With no new data to correct them, normalised critics
+# now and then lead a continuous policy off the log.
 _DATA: dict[tuple[bool, bool], dict[str, Any]] = {
     (False, False): {},
-    (False, True): {"behaviour_weight": 0.8, "actor_lr_scale": 0.3},
+    (False, True): {"behaviour_weight": 0.4, "normalise_critic": False, "learning_rate": 5e-4},
     (True, False): {"n_critics": 1, "learning_rate": 5e-4},
     (True, True): {"n_critics": 1, "behaviour_weight": 0.05},
 }

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -16,6 +15,7 @@ from dropac.config import Algo, Config, Count, Whole, checked
 from dropac.envs.source import stored_id
 from dropac.errors import InputError
 from dropac.inference.policy import Policy, load
+from dropac.runs.environments import Environments
 from dropac.runs.folder import RunFolder
 from dropac.runs.session import Code, Session
 from dropac.runs.sinks import Watcher, progress_bars, require_tensorboard, tensorboard
@@ -59,15 +59,15 @@ class Agent:
 
     @classmethod
     def load(cls, path: FilePath, env: Any = None, **keywords: Any) -> Self:
-        """A saved policy, which can go on learning with an empty buffer. `dropac.resume` keeps the buffer."""
+        """A saved policy, which can start a new run, from step 0 and an empty buffer. `resume` goes on with one."""
         saved, agent = load(path), cls.__new__(cls)
         if saved.config.algo != cls.algo:
             name = _CLASSES[saved.config.algo].__name__
             raise InputError(f"{path} holds a {name} policy. Use {name}.load, or dropac.load.")
-        # How the earlier run made, corrupted and logged its environment says nothing about a new one.
-        fresh = {"device": "auto", "tensorboard": False} | ({} if env is None else _NEW_ENVIRONMENT)
         agent._take(keywords, env)
-        agent._settings, agent._saved = asdict(saved.config) | fresh | agent._settings, saved
+        # How the earlier run made and corrupted its environment says nothing about a new one.
+        agent._settings = saved.config.reloaded_with(({} if env is None else _NEW_ENVIRONMENT) | agent._settings)
+        agent._saved = saved
         Config.from_options(agent._settings)
         if env is not None:
             agent._start()
@@ -86,12 +86,14 @@ class Agent:
         """Trains for this many more steps or, given none, finishes a resumed run.
 
         A callback, or each of a list, is called with every record and ends training by returning False.
-        Stable-Baselines3's callbacks work too. `log_interval` and `reset_num_timesteps` change nothing: every
-        episode is recorded, and the count of steps always goes on. `env` is short for `set_env(env)`.
+        Stable-Baselines3's callbacks work too. `reset_num_timesteps` starts new episodes, though the count of steps
+        goes on, and `log_interval` changes nothing. `env` is short for `set_env(env)`.
         """
         if env is not None:
             self.set_env(env)
         session = self._session or self._start()
+        if reset_num_timesteps and session.loop.collector is not None:
+            session.loop.collector.episodes.running = []
         goal = session.goal
         if total_timesteps is not None or goal == 0:
             goal = session.loop.steps + checked("total_timesteps", total_timesteps, Whole)
@@ -141,8 +143,14 @@ class Agent:
 
     def evaluate(self, episodes: int = 10, seed: int = 0, stochastic: bool = False) -> dict[str, Any]:
         """The fields of `dropac evaluate --json`."""
-        session = self._session or self._start()
-        result = session.evaluate(checked("episodes", episodes, Count), checked("seed", seed, Whole), stochastic)
+        if self._session is not None:
+            envs = self._session.envs
+        else:
+            env = stored_id(self.policy.env_id) if self._code.eval_env is None else None
+            envs = Environments(self.config, env, self._code.eval_env)
+        result = envs.evaluate(
+            self.policy, checked("episodes", episodes, Count), checked("seed", seed, Whole), stochastic
+        )
         if result is None:
             raise InputError("There is no environment to evaluate on: the training one is never used. Give eval_env=.")
         return result

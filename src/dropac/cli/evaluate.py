@@ -42,7 +42,7 @@ class Rollouts:
         for name, kind in (("episodes", Count), ("seed", Whole), ("eval_time_limit", Count | None)):
             checked(name, getattr(self, name), kind)
         env = self.env or stored_id(policy.env_id if policy else None)
-        trained_with = policy.config.env_kwargs if policy and env == policy.env_id else {}
+        trained_with = policy.env_kwargs_for(env) if policy else {}
         limit = self.eval_time_limit or (policy.config.eval_time_limit if policy else None)
         return opened_for_evaluation(env, trained_with | keyword_arguments(self.env_kwargs) | kwargs, self.noise, limit)
 

@@ -1,13 +1,14 @@
 """The flags that say how to read a log."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tyro
 
 from dropac.cli.options import Switch
 from dropac.cli.output import say
+from dropac.config import checked
 from dropac.errors import InputError
 
 if TYPE_CHECKING:
@@ -34,6 +35,15 @@ class LogOptions:
     """Unless set, integers and text are discrete."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark, where a CSV file leaves it open."""
+
+    @classmethod
+    def among(cls, options: dict[str, Any]) -> "LogOptions":
+        """Takes these out of `options`, where a TOML file may have given a repeatable one as text or as a list."""
+        own = {field.name: options.pop(field.name) for field in fields(cls) if field.name in options}
+        for name in own.keys() & {"column", "obs", "categorical"}:
+            if not isinstance(own[name], tuple):
+                own[name] = (checked(name, [own[name]] if isinstance(own[name], str) else own[name], tuple[str, ...]),)
+        return cls(**own)
 
     def read(self, path: Path | str) -> "Log":
         from dropac.data.logs.read import read_log

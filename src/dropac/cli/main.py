@@ -11,7 +11,7 @@ from dropac import __version__
 from dropac.cli.diagnose import Diagnose
 from dropac.cli.evaluate import Collect, Evaluate, Export
 from dropac.cli.ope import Ope
-from dropac.cli.output import show_warnings_plainly
+from dropac.cli.output import results_only, show_warnings_plainly
 from dropac.cli.train import Resume, Train
 from dropac.errors import DropacError
 
@@ -26,7 +26,7 @@ def main(arguments: list[str] | None = None) -> None:
     description = "Doubly robust actor-critic, for noisy rewards and off-policy data."
     try:
         command: Any = tyro.cli(Command, args=arguments or ["--help"], prog="dropac", description=description)  # type: ignore[call-overload]
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), results_only():
             show_warnings_plainly()
             command.run(arguments)
     except (DropacError, OSError) as error:

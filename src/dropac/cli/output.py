@@ -3,8 +3,11 @@
 import json
 import sys
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, TextIO
+
+_result_streams: list[TextIO] = []
 
 
 def say(text: str) -> None:
@@ -15,8 +18,20 @@ def show_warnings_plainly() -> None:
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
 
 
+@contextmanager
+def results_only() -> Iterator[None]:
+    """Sends whatever else is printed, by an environment for instance, to standard error."""
+    _result_streams.append(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _result_streams.pop()
+
+
 def print_result(result: dict[str, Any], words: Sequence[str | None], as_json: bool) -> None:
-    print(json.dumps(result) if as_json else "\n".join(filter(None, words)))
+    text = json.dumps(result) if as_json else "\n".join(filter(None, words))
+    print(text, file=_result_streams[0] if _result_streams else None)
 
 
 def number(value: float) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from dropac.cli.output import number, print_result, say, show_warnings_plainly, with_interval
+from dropac.cli.output import number, print_result, results_only, say, show_warnings_plainly, with_interval
 from dropac.envs.source import stored_id
 from dropac.errors import InputError
 from dropac.maths.intervals import mean_interval
@@ -51,6 +51,7 @@ def finish_runs(
     print_result(result, _in_words(result), as_json)
 
 
+@results_only()
 def _finish(folder: RunFolder, code: Code, changes: dict[str, Any], goal: int, report: Report) -> Any:
     """The run's summary, or None if it was stopped short."""
     show_warnings_plainly()
@@ -69,11 +70,20 @@ def _finish(folder: RunFolder, code: Code, changes: dict[str, Any], goal: int, r
         if goal < min(loop.steps, session.goal):
             raise InputError(f"--steps is the new total, and {folder.path} is at step {loop.steps:,}. Give more.")
         if changes.get("online") and loop.offline:
+            if goal <= loop.steps:
+                raise InputError(f"--online needs --steps, with a new total above {loop.steps:,}.")
+            session.goal = goal
             session.switch_to(session.code.env or stored_id(None))
         session.run(goal, [watch])
         if loop.steps < goal:
             return None
-        evaluation = session.evaluate(_FINAL_EPISODES, derived_seed(session.config.seed, Purpose.EVALUATION))
+        if not loop.blocks:
+            first = loop.engine.block_updates + (0 if loop.offline_steps else session.config.learning_starts)
+            say(
+                f"warning: This policy is untrained: the first update comes at about step {first:,}. Give more --steps."
+            )
+        seed = derived_seed(session.config.seed, Purpose.EVALUATION)
+        evaluation = session.envs.evaluate(loop.policy(), _FINAL_EPISODES, seed)
         if evaluation is None and session.validation and loop.offline:
             evaluation = session.validation.score(loop.policy())
         return summarise(session, evaluation) | {"policy": str(folder.policy)}

@@ -50,7 +50,8 @@ class Train:
         env, eval_env, data, out = (checked(name, options.pop(name, None), str | None) for name in _PLACES)
         if env is None and data is None:
             raise InputError("Name an environment or a log: dropac train Pendulum-v1, or dropac train --data log.csv")
-        if data is None and self.log_options != LogOptions():
+        log_options = LogOptions.among(options)
+        if data is None and log_options != LogOptions():
             raise InputError("The options for reading a log need --data.")
         steps = checked("steps", options.pop("steps", self.steps), Count)
         seeds = checked("seeds", options.pop("seeds", self.seeds), tuple[Whole, ...])
@@ -64,7 +65,7 @@ class Train:
 
         for seed in seeds if out else ():
             RunFolder.vacant(Path(out), seed)
-        code, log = Code(env, eval_env), None if data is None else self.log_options.read(data)
+        code, log = Code(env, eval_env), None if data is None else log_options.read(data)
         # Every seed's folder is made first, so that `resume` finishes them all wherever this is stopped.
         for seed in seeds:
             seeded = options | {"seed": seed}
@@ -73,7 +74,13 @@ class Train:
             ) as session:
                 out = out or _unused_folder(Path(data).stem if data else env, session.config)
                 session.record_into(Path(out), steps)
-        finish_runs(Path(out), [RunFolder(Path(out, f"seed-{seed}")) for seed in seeds], code, {}, None, self.json)
+        folders = [RunFolder(Path(out, f"seed-{seed}")) for seed in seeds]
+        try:
+            finish_runs(Path(out), folders, code, {}, None, self.json)
+        except Exception:
+            for folder in folders:
+                folder.discard_if_unused()
+            raise
 
     def _options(self, arguments: list[str]) -> dict[str, Any]:
         options = read_toml(self.config) if self.config else {}
@@ -82,7 +89,7 @@ class Train:
         flags = typed_flags(self, [re.sub("^--seed(?=$|=)", "--seeds", argument) for argument in arguments])
         own = {name: value for name, value in flags.items() if name not in ("config", "json", "env_kwargs")}
         from_file = checked("env_kwargs", options.get("env_kwargs", {}), dict)
-        options |= typed_flags(self.settings, arguments) | own
+        options |= typed_flags(self.settings, arguments) | typed_flags(self.log_options, arguments) | own
         options |= {name: str(value) for name, value in (("env", self.environment), ("out", self.out)) if value}
         return options | {"env_kwargs": from_file | keyword_arguments(self.env_kwargs)}
 

@@ -10,7 +10,7 @@ from dropac.data.rows import RowLayout
 from dropac.errors import InputError
 
 
-def require_memory(layout: RowLayout, rows: int, remedy: str = "Lower buffer_size.") -> None:
+def require_memory(layout: RowLayout, rows: int, remedy: str) -> None:
     needed, available = rows * layout.width * 4, psutil.virtual_memory().available
     if needed > available:
         raise InputError(
@@ -23,7 +23,6 @@ class Replay:
     """Its streams are a log, which is never overwritten, and one ring for each environment."""
 
     def __init__(self, layout: RowLayout, capacities: Sequence[int]) -> None:
-        require_memory(layout, sum(capacities))
         self.layout = layout
         self.capacities = list(capacities)
         self.offsets = np.cumsum([0, *capacities], dtype=int)[:-1]
@@ -40,6 +39,7 @@ class Replay:
 
     def with_streams(self, capacities: list[int]) -> "Replay":
         """These rows, with further empty streams after them."""
+        require_memory(self.layout, sum(capacities), "Lower buffer_size.")
         tree = self.to_tree()
         more = {"capacities": self.capacities + capacities, "added": self.added + [0] * len(capacities)}
         return Replay.from_tree(self.layout, tree | more)
@@ -100,5 +100,9 @@ class Replay:
         replay = cls(layout, tree["capacities"])
         replay.added = list(tree["added"])
         for offset, rows in zip(replay.offsets, tree["rows"], strict=False):
-            replay.rows[offset : offset + len(rows)] = rows
+            if len(rows) == len(replay.rows):
+                # A full buffer may be too large to hold twice.
+                replay.rows = rows
+            else:
+                replay.rows[offset : offset + len(rows)] = rows
         return replay

@@ -12,6 +12,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
+from dropac.inference.archive import tree_checksum
+
 # Classes whose whole state is in attributes that `_is_plain` accepts, or in MuJoCo's data.
 _TRANSPARENT = (
     "gymnasium.envs.classic_control.",
@@ -37,6 +39,7 @@ _NOT_STATE = {
 _NOT_STATE |= {"fullpath", "screen", "surf", "clock", "window", "isopen"}
 # Tasks read these before they step, when they still hold the values from before the last integration.
 _LAGGING_MUJOCO_FIELDS = ("xpos", "xipos", "site_xpos")
+_LARGE_ARRAY = 10_000
 
 
 def can_restore(env: Any) -> bool:
@@ -55,6 +58,14 @@ def capture(env: Any) -> dict[str, Any]:
         "generator": generator,
         "inner": [*map(capture, _inner(env))],
     }
+
+
+def fingerprint(env: Any) -> int:
+    """Changes when someone steps or resets `env`, as far as its attributes show. It calls none of its methods."""
+    attributes = {
+        name: value for name, value in _capture_attributes(env).items() if getattr(value, "size", 0) < _LARGE_ARRAY
+    }
+    return tree_checksum([attributes, *map(fingerprint, _inner(env))], "environment")
 
 
 def fits(env: Any, state: dict[str, Any]) -> bool:
@@ -83,7 +94,11 @@ def _inner(env: Any) -> list[Any]:
     attributes = vars(env)
     if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         return [attributes["env"]]
-    return [] if isinstance(env, gym.Env) else list(attributes.get("envs", []))
+    return (
+        []
+        if isinstance(env, gym.Env)
+        else list(attributes.get("envs", [attributes["venv"]] if "venv" in attributes else []))
+    )
 
 
 def _is_plain(value: Any) -> bool:
@@ -103,7 +118,7 @@ def _is_mujoco_data(value: Any) -> bool:
 def _capture_attributes(holder: Any) -> dict[str, Any]:
     state = {}
     for name, value in vars(holder).items():
-        if _is_mujoco_data(value):
+        if _is_mujoco_data(value) and "model" in vars(holder):
             state[name] = _capture_mujoco(holder.model, value)
         elif isinstance(value, RunningMeanStd):
             state[name] = _capture_attributes(value)

@@ -26,7 +26,7 @@ def is_instance(env: Any) -> bool:
 
 def stored_id(env_id: str | None, option: str = "--env (in Python, env=)") -> str:
     """The id that a file names, if making it imports nothing on the file's word."""
-    if env_id is None or ":" in env_id or env_id not in gym.registry:
+    if env_id is None or ":" in env_id or not _registered(env_id):
         trained_on = "no environment with an id" if env_id is None else repr(env_id)
         raise InputError(
             f"The file names {trained_on}, and a saved file never causes an import. "
@@ -108,23 +108,31 @@ def _make(env: Any, env_kwargs: dict[str, Any]) -> Any:
     return instance
 
 
+def _registered(name: str) -> bool:
+    return any(name in (known, known.removesuffix(f"-v{spec.version}")) for known, spec in gym.registry.items())
+
+
 def _make_by_id(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env:
     module, _, name = env_id.rpartition(":")
     entry = getattr(import_from_working_folder(module), name, None) if module else None
-    registered = any(name in (known, spec.name) for known, spec in gym.registry.items())
     try:
-        if name in gym.registry and "gymnasium.envs.mujoco" in str(gym.registry[name].entry_point):
+        entries = (spec.entry_point for known, spec in gym.registry.items() if name in (known, spec.name))
+        if any("gymnasium.envs.mujoco" in str(point) for point in entries):
             _take_over_mujoco_warnings()
-        if callable(entry) and not registered:
+        if callable(entry) and not _registered(name):
             return entry(**env_kwargs)
         with warnings.catch_warnings():
             # Gymnasium warns of an old version just before it refuses it, in the same words.
-            warnings.filterwarnings("ignore", ".*is out of date")
+            warnings.filterwarnings("ignore", ".*(is out of date|Using the latest versioned)")
             # dropac checks what an environment returns itself, and names the step.
             return gym.make(name, **{"disable_env_checker": True} | env_kwargs)
-    except (gym.error.Error, ImportError, TypeError, OSError) as error:
+    except InputError:
+        raise
+    except Exception as error:
         remedy = "Give a Gymnasium id, or module:Id for your own, with the arguments that it takes."
-        raise InputError(f"Cannot make the environment {env_id!r}: {str(error).rstrip('.')}. {remedy}") from error
+        raise InputError(
+            f"Cannot make the environment {env_id!r}: {type(error).__name__}: {str(error).rstrip('.')}. {remedy}"
+        ) from error
 
 
 def _take_over_mujoco_warnings() -> None:

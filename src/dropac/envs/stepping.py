@@ -70,17 +70,21 @@ class Stepper(ABC):
     def _transition(
         self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]
     ) -> Transition:
-        observed = as_reward(reward)
+        observed, info = as_reward(reward), info or {}
         clean = as_reward(info.get(CLEAN_REWARD, observed))
         return Transition(self._encode(observation), observed, clean, bool(terminated), bool(truncated), info)
 
 
 class PlainStepper(Stepper):
     def __init__(self, envs: Sequence[gym.Env]) -> None:
-        super().__init__(envs, len(envs), envs[0].observation_space, envs[0].action_space)
+        spaces = (getattr(envs[0], name, None) for name in ("observation_space", "action_space"))
+        super().__init__(envs, len(envs), *spaces)
 
     def reset(self, seed: int) -> None:
-        self.show([env.reset(seed=seed + index)[0] for index, env in enumerate(self.envs)])
+        results = [env.reset(seed=seed + index) for index, env in enumerate(self.envs)]
+        if not all(isinstance(result, tuple) and len(result) == 2 for result in results):
+            raise InputError("The environment's reset must return (observation, info).")
+        self.show([observation for observation, _ in results])
 
     def step(self, actions: np.ndarray) -> Sequence[Transition | None]:
         transitions, observations = [], []

@@ -61,6 +61,10 @@ class BoxActions:
         limited.centre, limited.radius = self.centre, self.radius
         return limited
 
+    def covers(self, other: Any) -> bool:
+        """Whether this mapping reaches most of the range of `other`, an environment's, in every dimension."""
+        return bool((self.radius >= 0.8 * other.radius).all())
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, BoxActions) and self.shape == other.shape and np.array_equal(self.bounds, other.bounds)
 
@@ -92,6 +96,9 @@ class Choices:
 
     def taken_by(self, other: "Actions") -> "Choices | None":
         return self if isinstance(other, Choices) and {*self.labels.tolist()} <= {*other.labels.tolist()} else None
+
+    def covers(self, other: Any) -> bool:
+        return self.size == other.size
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Choices) and self.labels.tolist() == other.labels.tolist()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,25 +17,37 @@ from safetensors.numpy import save_file
 from dropac.errors import DropacError, InputError
 
 FORMAT_VERSION = 1
+_BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     """`path` keeps its old contents unless the new ones reach the disk whole."""
-    partial = path.with_name(f".{path.name}.partial")
+    # A folder, because a killed writer may leave temporary files of its own beside the draft.
+    drafts = path.with_name(f".{path.name}.partial")
+    draft = drafts / "draft"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write(partial)
-        with partial.open("rb+") as file:
+        shutil.rmtree(drafts, ignore_errors=True)
+        drafts.mkdir(parents=True)
+        draft.touch()
+        usual_mode = draft.stat().st_mode
+        write(draft)
+        draft.chmod(usual_mode)
+        with draft.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
+        draft.replace(path)
     except (OSError, SafetensorError) as error:
         raise DropacError(
             f"Could not write {path}: {error}. Any earlier version of it is whole. "
             "Check the folder's free space and permissions."
         ) from error
     finally:
-        if partial.exists():
-            partial.unlink()
+        shutil.rmtree(drafts, ignore_errors=True)
+
+
+def tree_checksum(tree: Any, name: str) -> int:
+    """Raises `InputError`, naming the part, for a tree that no archive can hold."""
+    arrays: dict[str, np.ndarray] = {}
+    return _checksum(json.dumps(_encode(tree, name, arrays)), arrays)
 
 
 def write_archive(path: Path, kind: str, tree: dict[str, Any]) -> None:
@@ -85,16 +98,16 @@ def _checksum(contents: str, arrays: dict[str, np.ndarray]) -> int:
 
 def _encode(node: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
     """JSON in which every container is tagged: exact resume needs a tuple or a float32 back as such."""
-    if isinstance(node, np.ndarray | np.generic):
+    if isinstance(node, np.ndarray | np.generic) and node.dtype.kind in "biuf":
         while name in arrays:
             name += "_"
         # safetensors silently scrambles arrays that are not C-contiguous.
         arrays[name] = np.asarray(node, order="C")
         return ["array" if isinstance(node, np.ndarray) else "scalar", name]
     if isinstance(node, np.random.Generator):
-        return ["generator", node.bit_generator.state]
+        return ["generator", _encode(node.bit_generator.state, name, arrays)]
     if isinstance(node, dict):
-        return ["dict", [[key, _encode(value, f"{name}.{key}", arrays)] for key, value in node.items()]]
+        return ["dict", [[_encode(x, f"{name}.{key}", arrays) for x in (key, node[key])] for key in node]]
     if isinstance(node, list | tuple | deque):
         items = [_encode(item, f"{name}.{index}", arrays) for index, item in enumerate(node)]
         if isinstance(node, deque):
@@ -102,7 +115,7 @@ def _encode(node: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
         return ["list" if isinstance(node, list) else "tuple", items]
     if node is None or isinstance(node, bool | int | float | str):
         return node
-    raise InputError(f"Cannot save {name}: use numbers, text, arrays, lists and dicts, not {type(node)}.")
+    raise InputError(f"Cannot save {name}: use numbers, text, arrays of numbers, lists and dicts, not {type(node)}.")
 
 
 def _decode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
@@ -112,11 +125,12 @@ def _decode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
         case ["scalar", name]:
             return arrays[name][()]
         case ["generator", state]:
-            generator = np.random.default_rng(0)
-            generator.bit_generator.state = state
-            return generator
+            state = _decode(state, arrays)
+            bits = _BIT_GENERATORS[state["bit_generator"]]()
+            bits.state = state
+            return np.random.Generator(bits)
         case ["dict", items]:
-            return {key: _decode(value, arrays) for key, value in items}
+            return {_decode(key, arrays): _decode(value, arrays) for key, value in items}
         case ["list", items]:
             return [_decode(item, arrays) for item in items]
         case ["tuple", items]:

@@ -85,6 +85,10 @@ class Policy:
         scaled = self.normaliser(features) if self.config.normalise_observations else features
         return forward(self.actor, scaled)
 
+    def env_kwargs_for(self, env: Any) -> dict[str, Any]:
+        """The constructor's arguments that it was trained with, if `env` is that environment's id."""
+        return self.config.env_kwargs if isinstance(env, str) and env == self.env_id else {}
+
     def q_value(self, observation: Any, action: Any) -> Any:
         """The critics' lowest estimate in the reward's own units: a number, or one for each of a batch."""
         features, unit = self._features(observation), self.spaces.actions.to_unit(action).astype(np.float32)
@@ -147,7 +151,7 @@ def load(path: str | os.PathLike[str]) -> Policy:
 
 
 def _policy_file(path: Path) -> Path:
-    for candidate in (path, Path(f"{path}{_SUFFIX}"), path / POLICY_FILE):
+    for candidate in (path, Path(str(path).removesuffix(".zip") + _SUFFIX), path / POLICY_FILE):
         if candidate.is_file():
             return candidate
     found = sorted(path.glob(f"*/{POLICY_FILE}")) or sorted(path.glob(f"*{_SUFFIX}"))

@@ -22,7 +22,8 @@ class Spaces(NamedTuple):
             actions = self.actions.taken_by(env.actions) if self.observations.reads(env.observations.columns) else None
         if actions is None:
             raise InputError(
-                f"The policy is for {self}, but the environment has {env}. Use the environment that it was trained for."
+                f"The policy is for {self}, but the environment has {env}. Use the environment that it was trained "
+                "for; a log must have the environment's observation columns and its numbers for the actions."
             )
         return Spaces(self.observations, actions)
 

@@ -68,6 +68,10 @@ class Engine:
             self._settled = jax.tree.map(np.array, self._state)
         return self._settled
 
+    def updates(self) -> int:
+        """The critics' updates, in this run and in any that it was loaded from."""
+        return int(self._state.critics.adam.count)
+
     def acting_networks(self) -> Any:
         """NumPy copies of just the actor and the reward model, once the running block is done."""
         state = self._state

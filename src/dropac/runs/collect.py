@@ -32,9 +32,12 @@ def collect(
     """
     if isinstance(policy, str | os.PathLike):
         policy = None if policy == "uniform" else load(policy)
-    with opened_for_evaluation(env, {}, noise, None) as stepper:
+    policy = getattr(policy, "policy", policy)
+    if policy is not None and not isinstance(policy, Policy):
+        raise InputError('collect needs a dropac policy, or "uniform": only their propensities are known.')
+    with opened_for_evaluation(env, policy.env_kwargs_for(env) if policy else {}, noise, None) as stepper:
         assert stepper is not None
-        return record(getattr(policy, "policy", policy), stepper, episodes, seed, explore)
+        return record(policy, stepper, episodes, seed, explore)
 
 
 def record(policy: Policy | None, stepper: Stepper, episodes: int, seed: int, explore: float) -> Log:

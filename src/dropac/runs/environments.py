@@ -9,7 +9,9 @@ from dropac.config import Config
 from dropac.envs.source import is_instance, opened, opened_for_evaluation
 from dropac.envs.stepping import Stepper
 from dropac.errors import InputError
+from dropac.inference.policy import Policy
 from dropac.inference.spaces import Spaces
+from dropac.training import rollouts
 
 
 class Environments:
@@ -38,11 +40,16 @@ class Environments:
             self.close()
             raise
 
+    def evaluate(self, policy: Policy, episodes: int, seed: int, stochastic: bool = False) -> dict[str, Any] | None:
+        """None if there is no environment that may be evaluated on."""
+        with self.for_evaluation(policy.spaces) as stepper:
+            return rollouts.evaluate(policy, stepper, episodes, seed, stochastic) if stepper else None
+
     @contextmanager
     def for_evaluation(self, spaces: Spaces) -> Iterator[Stepper | None]:
         """`eval_env`, or a second copy of an id or a function. An instance may be hardware, so it gives None."""
         config, asked = self.config, self.eval_env is not None
-        if config.eval_episodes == 0 or (not asked and (self.env is None or is_instance(self.env))):
+        if not asked and (config.eval_episodes == 0 or self.env is None or is_instance(self.env)):
             yield None
             return
         env, kwargs = (self.eval_env, {}) if asked else (self.env, config.env_kwargs)

@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import platform
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -61,17 +62,19 @@ class RunFolder:
 
     def create(self, manifest: Manifest) -> None:
         try:
-            json.dumps(manifest.config.env_kwargs)
             self.path.mkdir(parents=True)
-        except TypeError as error:
-            raise InputError(
-                f"env_kwargs cannot be saved ({error}). Give a function that makes the environment."
-            ) from error
         except FileExistsError:
             raise _taken(self.path) from None
         except OSError as error:
             raise InputError(f"Cannot create {self.path}: {error.strerror}. Choose another --out.") from error
         self.write_manifest(manifest)
+
+    def discard_if_unused(self) -> None:
+        """A run that failed before it recorded anything must not stand in the way of the corrected command."""
+        with self.locked():
+            unused = not self.checkpoint.exists() and not (self.metrics.exists() and self.metrics.stat().st_size)
+        if unused:
+            shutil.rmtree(self.path)
 
     def write_manifest(self, manifest: Manifest) -> None:
         fields = asdict(manifest)

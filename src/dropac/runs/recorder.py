@@ -1,7 +1,6 @@
 """Keeps a run folder up to date: metrics, checkpoints, the last policy and the best."""
 
 import json
-import math
 import os
 import time
 import weakref
@@ -45,6 +44,10 @@ class Recorder:
             self._saved_step, self._period = self.loop.steps, _SHORTEST_PERIOD_SECONDS
             yield self._record
 
+    def save_between_runs(self) -> None:
+        with self.recording():
+            self.save()
+
     def save(self) -> None:
         started = time.monotonic()
         for file in self._files:
@@ -76,12 +79,14 @@ class Recorder:
         return time.monotonic() > self._saved_at + self._period
 
     def _keep_if_best(self, record: Record) -> None:
-        score, validation = record["observed_mean"], self.session.validation
         # The score lives in the file, which may be newer than the checkpoint that a run resumes from.
-        if score > (-math.inf if self._best is None else self._best):
-            policy, self._best = self.loop.policy(), score
-            seen = policy.seen + ([validation.marks] if "logged_mean" in record else [])
-            replace(policy, seen=seen, training=policy.training | {"score": score}).save(self.folder.best)
+        policy, estimated = self.loop.policy(), "logged_mean" in record
+        # An estimate from a log says nothing beside a return, nor does one environment's beside another's.
+        scale = "log" if estimated else f"{'evaluation' if 'mean' in record else 'training'} in {policy.env_id}"
+        if self._best is None or scale != self._best["scale"] or record["observed_mean"] > self._best["value"]:
+            self._best = {"value": record["observed_mean"], "scale": scale}
+            seen = policy.seen + ([self.session.validation.marks] if estimated else [])
+            replace(policy, seen=seen, training=policy.training | {"score": self._best}).save(self.folder.best)
 
     def _append(self, index: int, record: Record) -> None:
         line = (json.dumps(record) + "\n").encode()

@@ -114,8 +114,7 @@ class Session:
             self.recorder = Recorder(folder, self)
             # What the manifest cannot make again, a log or a loaded policy, is saved at once.
             if not self.loop.random_warmup:
-                with self.recorder.recording():
-                    self.recorder.save()
+                self.recorder.save_between_runs()
 
     def manifest(self) -> Manifest:
         code, loop = self.code, self.loop
@@ -131,18 +130,19 @@ class Session:
         self.close()
         self.envs, self.code = envs, self.code._replace(env=env)
         self._collect()
+        if self.recorder is not None:
+            self.recorder.save_between_runs()
 
     def run(self, goal: int, watchers: Sequence[Watcher] = ()) -> None:
         """Trains until step `goal`, a watcher's False or a signal, and then saves."""
-        self.goal, loop = goal, self.loop
+        self.goal, loop, first_update = goal, self.loop, self.loop.engine.updates()
         with deferred_signals() as signals, self.envs.closed_on_fault(), ExitStack() as stack:
             if self.recorder is not None:
                 watchers = [*watchers, *self._recording(self.recorder, stack)]
             # Hardware must not stand reset while the update compiles.
             loop.engine.compile(loop.scales)
-            if loop.collector is not None and self.envs.stepper is None:
-                self.envs.open().serve(loop.spaces)
-                loop.collector.episodes = Episodes(self.envs.open(), "training")
+            if loop.collector is not None:
+                self._take_up(loop.collector, stack)
             # Periodic evaluation is worth its time only where it is asked for or can be kept.
             wanted = self.config.eval_every and (self.recorder or self.code.eval_env is not None or loop.offline)
             scorer = self._scorer() if wanted and (watchers or not loop.offline) else None
@@ -155,11 +155,9 @@ class Session:
                 self._save()
                 raise
             self._save()
-
-    def evaluate(self, episodes: int, seed: int, stochastic: bool = False) -> dict[str, Any] | None:
-        """None if there is no environment that may be evaluated on."""
-        with self.envs.for_evaluation(self.loop.spaces) as stepper:
-            return rollouts.evaluate(self.loop.policy(), stepper, episodes, seed, stochastic) if stepper else None
+        updates = (first_update, loop.engine.updates())
+        if self.config.schedule and updates[0] < updates[1] and not any(map(loop.learner.schedule, updates)):
+            warnings.warn("The schedule has brought the learning rate to 0, so nothing was learned.", stacklevel=3)
 
     def close(self) -> None:
         self.envs.close()
@@ -172,8 +170,21 @@ class Session:
     def _collect(self) -> None:
         stepper = self.envs.open()
         stepper.serve(self.loop.spaces)
+        if not stepper.spaces.actions.covers(stepper.own_spaces.actions):
+            warnings.warn(
+                f"The policy keeps to the {self.loop.spaces.actions} that its log showed. To let it use all of the "
+                "environment's, name the environment when training from the log: --env, or from_log(log, env=).",
+                stacklevel=4,
+            )
         collector = Collector(stepper, self.loop.learner.distribution, self.config.seed, self.code.warmup_policy)
         self.loop.collect_with(collector, id_of(self.code.env))
+
+    def _take_up(self, collector: Collector, stack: ExitStack) -> None:
+        if self.envs.stepper is None:
+            self.envs.open().serve(self.loop.spaces)
+            collector.episodes = Episodes(self.envs.open(), "training")
+        collector.episodes.unpause()
+        stack.callback(collector.episodes.pause)
 
     def _recording(self, recorder: Recorder, stack: ExitStack) -> list[Watcher]:
         watchers: list[Watcher] = [stack.enter_context(recorder.recording())]
@@ -184,10 +195,10 @@ class Session:
     def _scorer(self) -> Scorer | None:
         # Opened here so that a fault in it shows now, and anew for each score so that none depends on the last.
         with self.envs.for_evaluation(self.loop.spaces) as stepper:
-            if stepper is None:
+            if stepper is None or not self.config.eval_episodes:
                 return self.validation.score if self.validation and self.loop.offline else None
         seed, episodes = self.config.seed, self.config.eval_episodes
-        return lambda policy: self.evaluate(episodes, derived_seed(seed, Purpose.EVALUATION, policy.steps))
+        return lambda policy: self.envs.evaluate(policy, episodes, derived_seed(seed, Purpose.EVALUATION, policy.steps))
 
     def _save(self) -> None:
         # Asking for the policy also waits for the last block, and checks it.
@@ -207,7 +218,7 @@ class Session:
         self._collect()
         assert loop.collector is not None
         loop.engine.compile(loop.scales)
-        if not loop.collector.restore(tree["collector"]) and loop.steps:
+        if not loop.collector.restore(tree["collector"]):
             warnings.warn(
                 f"The environment's state cannot be restored, so step {loop.steps + 1} starts a new episode. "
                 "Everything else goes on from the checkpoint.",

@@ -60,12 +60,12 @@ class Collector:
         return added, list(ended.values())
 
     def to_tree(self) -> dict[str, Any]:
-        return {"rng": self.rng, "episodes": self.episodes.to_tree()}
+        return {"rng": self.rng, "begun": bool(self.episodes.running), "episodes": self.episodes.to_tree()}
 
     def restore(self, tree: dict[str, Any]) -> bool:
         """Whether the environments are now where they were."""
         self.rng = tree["rng"]
-        return self.episodes.restore(tree["episodes"])
+        return not tree["begun"] or self.episodes.restore(tree["episodes"])
 
     def _explore(self, actor: Actor, features: np.ndarray, step: int) -> tuple[np.ndarray, ...]:
         actions = self.episodes.stepper.spaces.actions

@@ -1,5 +1,6 @@
 """Steps environments, checks what they return, and adds up their episodes."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,8 @@ import numpy as np
 
 from dropac.envs import snapshot
 from dropac.envs.stepping import Stepper, Transition, VectorStepper
-from dropac.errors import TrainingError
+from dropac.errors import InputError, TrainingError
+from dropac.inference.archive import tree_checksum
 
 _LARGEST_REWARD = 1e30
 
@@ -24,6 +26,7 @@ class Episodes:
         self.running: list[Episode] = []
         """Each environment's episode so far; empty before the first reset."""
         self.last_transitions: Sequence[Transition | None] = []
+        self._left_at: list[int] | None = None
 
     def begin(self, seed: int, step: int) -> None:
         self.stepper.reset(seed)
@@ -55,12 +58,27 @@ class Episodes:
         """None where there is nothing that could be restored."""
         if not self.running or not all(map(snapshot.can_restore, self.stepper.envs)):
             return None
-        return {
+        tree = {
             "envs": [snapshot.capture(env) for env in self.stepper.envs],
             "observations": self.stepper.observations,
             "resetting": self.stepper.resetting if isinstance(self.stepper, VectorStepper) else None,
             "running": self.running,
         }
+        try:
+            tree_checksum(tree, "environment")
+        except InputError as error:
+            warnings.warn(f"{error} A resumed run will start a new episode.", stacklevel=2)
+            return None
+        return tree
+
+    def pause(self) -> None:
+        self._left_at = [*map(snapshot.fingerprint, self.stepper.envs)]
+
+    def unpause(self) -> None:
+        """If someone has used the environments since `pause`, their episodes are no longer ours to go on with."""
+        if self._left_at not in (None, [*map(snapshot.fingerprint, self.stepper.envs)]):
+            self.running = []
+        self._left_at = None
 
     def restore(self, tree: dict[str, Any] | None) -> bool:
         """Whether the environments are now where they were."""
@@ -76,6 +94,7 @@ class Episodes:
         if isinstance(self.stepper, VectorStepper):
             self.stepper.resetting = tree["resetting"]
         self.running = [Episode(*episode) for episode in tree["running"]]
+        self.pause()
         return True
 
     def _require_finite(self, features: np.ndarray, when: str) -> None:
