@@ -77,17 +77,17 @@ def control_run(learner, env, std, updates, seed):
 
 
 def control(options):
-    peer_python("d3rlpy")
+    learners = [ours] if options.no_peer else [d3rlpy, ours]
+    if d3rlpy in learners:
+        peer_python("d3rlpy")
     across_cores([partial(snapshots, env, [steps]) for env, steps in LOGGERS.items()])
-    cases = [(env, std) for env in LOGGERS for std in (0, 3)]
-    runs = [(learner, *case, options.updates) for learner in (d3rlpy, ours) for case in cases]
-    results = across_cores([partial(control_run, *run, seed) for run in runs for seed in range(options.seeds)])
-    theirs, mine = np.reshape(results, (2, len(cases), options.seeds, 2))
+    runs = [(learner, env, std, options.updates) for learner in learners for env in LOGGERS for std in (0, 3)]
+    results = across_cores([partial(control_run, *run, seed) for run in runs for seed in options.control_seeds])
     rows = [
-        (*case, *map(interval, (own[:, 1], own[:, 0], peer[:, 0], own[:, 0] - peer[:, 0])))
-        for case, own, peer in zip(cases, mine, theirs, strict=True)
+        (learner.__name__, env, std, interval(seeds[:, 0]), interval(seeds[:, 1]))
+        for (learner, env, std, _), seeds in zip(runs, np.reshape(results, (len(runs), -1, 2)), strict=True)
     ]
-    print_table(("task", "σ", "logging policy", "dropac TD3", "d3rlpy TD3+BC", "difference"), rows)
+    print_table(("learner", "task", "σ", "score", "logging policy"), rows)
 
 
 def bandit_run(seed):
@@ -157,8 +157,10 @@ def main():
     parts = {part.__name__: part for part in (control, discrete, null, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=5, help="in the discrete part; the null part has 20 logs for each")
     parser.add_argument("--updates", type=int, default=20_000, help="for both learners, in the control part")
+    parser.add_argument("--no-peer", action="store_true", help="leave out d3rlpy, which takes most of the time")
+    parser.add_argument("--control-seeds", type=int, nargs="+", default=range(5, 10))
     options = parser.parse_args()
     print(hardware())
     for name in options.parts:

@@ -76,6 +76,8 @@ class Config:
     """RMS-normalise the critics' hidden layers."""
     normalise_observations: bool = True
     """Standardise observations by their running mean and standard deviation."""
+    average_actor: bool = False
+    """SAC, TD3, DDPG: act with the Polyak average of the actor, which is steadier. On for a continuous log."""
     scale_rewards: bool = True
     """Divide rewards by their running root mean square."""
 
@@ -202,10 +204,17 @@ _ALGOS: dict[str, dict[str, Any]] = {
 }
 # By whether actions are discrete and whether they come from a log. For discrete actions the lower of two
 # critics is so pessimistic that the policy learns to stall. With no new data to correct them, normalised critics
-# now and then lead a continuous policy off the log.
+# and the jitter of quick steps now and then lead a continuous policy off the log.
 _DATA: dict[tuple[bool, bool], dict[str, Any]] = {
     (False, False): {},
-    (False, True): {"behaviour_weight": 0.4, "normalise_critic": False, "learning_rate": 5e-4},
+    (False, True): {
+        "behaviour_weight": 0.4,
+        "normalise_critic": False,
+        "average_actor": True,
+        "learning_rate": 3e-4,
+        "batch_size": 256,
+        "tau": 0.005,
+    },
     (True, False): {"n_critics": 1, "learning_rate": 5e-4},
     (True, True): {"n_critics": 1, "behaviour_weight": 0.05},
 }
@@ -219,6 +228,7 @@ _TEXTBOOK: dict[str, Any] = {
     "learning_starts": 100,
     "normalise_critic": False,
     "normalise_observations": False,
+    "average_actor": False,
     "scale_rewards": False,
     "initial_alpha": 1.0,
     "exploration_noise": 0.1,

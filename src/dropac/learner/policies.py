@@ -45,8 +45,6 @@ class PolicyRule(ABC):
     actions: int
 
     outputs_per_action: ClassVar[int] = 1
-    keeps_copy: ClassVar[bool] = True
-    """Whether the actor has a slow copy: a target actor, or the frozen policy of a round."""
     critics_climbed: ClassVar[int | None] = None
 
     @property
@@ -54,8 +52,13 @@ class PolicyRule(ABC):
         """The entropy that α is tuned to hold, or None for a policy with no α."""
         return self._usual_entropy() if self.config.target_entropy is None else self.config.target_entropy
 
+    @property
+    def keeps_copy(self) -> bool:
+        """Whether the actor has a slow copy: a Polyak average, or the frozen policy of a round."""
+        return True
+
     def acting_actor(self, state: LearnerState) -> Network:
-        return state.actor.params
+        return state.actor.average if self.config.average_actor else state.actor.params
 
     def evaluated_actor(self, state: LearnerState) -> Network:
         return self.acting_actor(state)
@@ -86,7 +89,10 @@ class Soft(PolicyRule):
     """SAC (Haarnoja et al. 2018)."""
 
     outputs_per_action = 2
-    keeps_copy = False
+
+    @property
+    def keeps_copy(self) -> bool:
+        return self.config.average_actor
 
     def propose(self, head: Float[Array, "rows outputs"], noise: Float[Array, "rows actions"]) -> Proposal:
         return _sampled(head, noise)
