@@ -23,8 +23,10 @@ def test_learns_cartpole_under_noise():
 
 def test_the_papers_schedule_learns_a_bandit():
     agent = dropac.EnergyAC("dropac/Bandit-v0", rounds=100, kl_weight=1e-3, **SMALL).learn(2000)
-    best = agent.get_env().unwrapped.mdp.optimal_q(0.0).argmax(1)
-    assert np.array_equal(agent.predict(np.arange(len(best)))[0], best)
+    rewards = agent.get_env().unwrapped.mdp.rewards
+    states = np.arange(len(rewards))
+    # One state's two best actions are 0.01 apart; every other gap is 0.09 or more.
+    assert rewards[states, agent.predict(states)[0]] == pytest.approx(rewards.max(1), abs=0.02)
 
 
 @pytest.mark.parametrize("scale", [1000, 1, 0.001])

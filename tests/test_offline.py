@@ -44,7 +44,7 @@ def test_the_behaviour_constraint_holds_the_policy_to_the_log():
         "action_prob": norm.pdf(dose, 50, 3),
     }
     log = replace(dropac.read_log(table, one_step=True), action_bounds=(np.zeros(1), np.full(1, 100.0)))
-    free, held = (dropac.TD3.from_log(log, behaviour_weight=w, **SMALL).learn(1500) for w in (0, 5))
+    free, held = (dropac.TD3.from_log(log, behaviour_weight=w, **SMALL).learn(5000) for w in (0, 5))
     assert free.predict([0.0])[0] > 65 and held.predict([0.0])[0] == pytest.approx(55, abs=3)
 
 
