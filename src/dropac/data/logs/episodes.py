@@ -165,7 +165,7 @@ def _endings(marks: dict[str, Mask], lengths: Indices, options: ReadOptions) -> 
         for kind, marked in kinds.items()
         if marked.any()
     )
-    return terminated | ended, notes
+    return np.logical_or(terminated, ended), notes
 
 
 def _refuse(table: Table, name: str, bad_rows: Indices, remedy: str) -> None:
