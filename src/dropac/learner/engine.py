@@ -95,9 +95,7 @@ class Engine:
         rng, model_rng = (stream(config.seed, p, block) for p in (Purpose.SAMPLING, Purpose.MODEL_SAMPLING))
         shape = (self.cycles, config.policy_delay, config.batch_size, -1)
         rows = replay.sample(rng, updates, config.window, config.batch_size // config.window).reshape(shape)
-        # Discrete actions are averaged over exactly, and need no noise.
-        dimensions = 0 if self.learner.layout.discrete else self.learner.layout.actions
-        noise = rng.standard_normal((*shape[:2], 2, config.batch_size, dimensions), np.float32)
+        noise = rng.standard_normal((*shape[:2], 2, config.batch_size, self.learner.layout.actions), np.float32)
         if self.learner.target.models == "none" or config.model_batch == "shared":
             return Draw(rows, noise, None)
         return Draw(rows, noise, replay.sample(model_rng, updates, 1, config.batch_size).reshape(shape))
