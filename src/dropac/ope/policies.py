@@ -97,7 +97,7 @@ def _of_uniform(log: Log, rng: np.random.Generator) -> Decisions:
     if (labels := log.schema.action_labels) is not None:
         return _by_label(log, np.full((len(log), len(labels)), 1 / len(labels)), labels)
     span = ActionRange.of(log)
-    if log.action_bounds is not None and np.isfinite(log.action_bounds).all():
+    if log.action_bounds is not None and np.isfinite(np.array(log.action_bounds)).all():
         span = span._replace(low=log.action_bounds[0], high=log.action_bounds[1])
     draws = rng.uniform(span.low, span.high, (len(log), _CONTINUOUS_DRAWS, len(span.low)))
     inside = ((log.actions >= span.low) & (log.actions <= span.high) & (span.sides(log.actions) == 0))[:, span.varying]
