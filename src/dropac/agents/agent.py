@@ -19,7 +19,7 @@ from dropac.runs.environments import Environments
 from dropac.runs.folder import RunFolder
 from dropac.runs.session import Code, Session
 from dropac.runs.sinks import Watcher, progress_bars, require_tensorboard, tensorboard
-from dropac.runs.summary import denoising_in_words, summarise
+from dropac.runs.summary import denoising_in_words, draw_curve, summarise
 
 FilePath = str | os.PathLike[str]
 
@@ -109,6 +109,7 @@ class Agent:
             session.run(goal, watchers)
         if session.recorder is not None:
             summarise(session)
+            draw_curve([session.recorder.folder], session.recorder.folder.curve)
         if shown and (words := denoising_in_words(**session.loop.denoising())):  # type: ignore[arg-type]
             print(words, file=sys.stderr)
         return self

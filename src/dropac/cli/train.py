@@ -61,6 +61,7 @@ class Train:
 
         from dropac.cli.seeds import finish_runs
         from dropac.runs.folder import RunFolder
+        from dropac.runs.jobs import Job
         from dropac.runs.session import Code, Session
 
         for seed in seeds if out else ():
@@ -76,7 +77,7 @@ class Train:
                 session.record_into(Path(out), steps)
         folders = [RunFolder(Path(out, f"seed-{seed}")) for seed in seeds]
         try:
-            finish_runs(Path(out), folders, code, {}, None, self.json)
+            finish_runs(Path(out), [Job(folder, steps, code) for folder in folders], self.json)
         except Exception:
             for folder in folders:
                 folder.discard_if_unused()
@@ -120,12 +121,14 @@ class Resume:
 
         from dropac.cli.seeds import finish_runs
         from dropac.runs.folder import RunFolder
+        from dropac.runs.jobs import Job
         from dropac.runs.session import Code
 
-        given = {"eval_time_limit": self.eval_time_limit, "device": self.device, "online": self.online}
+        given = {"eval_time_limit": self.eval_time_limit, "device": self.device}
         changes = {name: value for name, value in given.items() if value is not None}
-        folders = RunFolder.found_in(self.folder)
-        finish_runs(self.folder, folders, Code(self.env, self.eval_env), changes, steps, self.json)
+        code, folders = Code(self.env, self.eval_env), RunFolder.found_in(self.folder)
+        jobs = [Job(folder, steps or folder.manifest().steps, code, changes, self.online) for folder in folders]
+        finish_runs(self.folder, jobs, self.json)
 
 
 def _unused_folder(env: str, config: Config) -> Path:

@@ -16,14 +16,13 @@ _CURVE_POINTS = 60
 
 
 def summarise(session: Session, evaluation: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Writes the summary and the curve of a session that has a run folder."""
+    """Writes the summary of a session that has a run folder."""
     assert session.recorder is not None
     recorder, loop, folder = session.recorder, session.loop, session.recorder.folder
     summary: dict[str, Any] = {"seed": session.config.seed, "steps": loop.steps}
     summary |= {"seconds": round(recorder.seconds, 2), "checkpoint_seconds": round(recorder.saving_seconds, 2)}
     summary |= last_fifth(folder.records("episode"), loop.steps) | loop.denoising() | (evaluation or {})
     write_json(folder.summary, summary)
-    draw_curve([folder], folder.curve)
     return summary
 
 

@@ -1,0 +1,54 @@
+"""One learner's score against steps and seconds, measured in the same way for dropac and for its peers.
+
+    python benchmarks/curves.py '{"learner": "sbx.SAC", "env": "Hopper-v5", "std": 0, "seed": 0, "steps": 100000, ...}'
+
+It runs in the learner's own environment, and prints one JSON line. The clock starts with the process, and stands still
+while a policy is scored.
+"""
+
+import importlib
+import json
+import sys
+import time
+
+import gymnasium as gym
+import numpy as np
+
+EPISODES = 20
+
+
+def clean_score(model, env, seed):
+    """The mean clean return of the deterministic policy. The episodes run side by side, to call `predict` less."""
+    envs = [gym.make(env) for _ in range(EPISODES)]
+    running = {copy: copy.reset(seed=10_000 + EPISODES * seed + i)[0] for i, copy in enumerate(envs)}
+    batch, total = np.array(list(running.values())), 0.0
+    while running:
+        # The batch keeps its size, so that a compiled `predict` is compiled once.
+        batch[: len(running)] = list(running.values())
+        for copy, action in zip(list(running), model.predict(batch, deterministic=True)[0], strict=False):
+            running[copy], reward, terminated, truncated, _ = copy.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                del running[copy]
+    return total / EPISODES
+
+
+def curve(learner, env, std, seed, steps, every, launched, options=None, most_seconds=float("inf")):
+    library, algo = learner.split(".")
+    rng, training = np.random.default_rng(seed), gym.make(env)
+    if std:
+        training = gym.wrappers.TransformReward(training, lambda reward: reward + std * rng.normal())
+    model = getattr(importlib.import_module(library), algo)("MlpPolicy", training, seed=seed, **options or {})
+    points, scoring = [], 0.0
+    for step in range(every, steps + 1, every):
+        model.learn(every, reset_num_timesteps=False)
+        paused = time.time()
+        points.append({"step": step, "seconds": paused - launched - scoring, "score": clean_score(model, env, seed)})
+        scoring += time.time() - paused
+        if points[-1]["seconds"] > most_seconds:
+            break
+    return points
+
+
+if __name__ == "__main__":
+    print(json.dumps(curve(**json.loads(sys.argv[1]))))

@@ -1,0 +1,1 @@
+"""Grids of runs: plan, execute, aggregate and report."""
