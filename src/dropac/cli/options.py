@@ -1,10 +1,8 @@
 """Settings as flags and as TOML, on top of one another."""
 
 import json
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
 import tyro
@@ -31,17 +29,6 @@ def typed_flags(parsed: Any, arguments: Sequence[str]) -> dict[str, Any]:
     flags = {argument.partition("=")[0].replace("_", "-") for argument in arguments}
     names = {field.name.replace("_", "-"): field.name for field in fields(parsed)}
     return {name: getattr(parsed, name) for flag, name in names.items() if {f"--{flag}", f"--no-{flag}"} & flags}
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
-    except ValueError as error:
-        raise InputError(f"{path} is not TOML in UTF-8: {error}.") from error
-    options = {name.lower().replace("-", "_"): value for name, value in table.items()}
-    if len(options) < len(table):
-        raise InputError(f"{path} gives one option twice, in different spellings. Keep one.")
-    return options
 
 
 def keyword_arguments(pairs: Sequence[str]) -> dict[str, Any]:

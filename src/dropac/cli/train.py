@@ -10,9 +10,10 @@ from typing import Annotated, Any
 import tyro
 
 from dropac.cli.log_options import LogFlags, LogOptions
-from dropac.cli.options import Settings, Switch, keyword_arguments, read_toml, typed_flags
+from dropac.cli.options import Settings, Switch, keyword_arguments, typed_flags
 from dropac.config import Config, Count, Whole, checked
 from dropac.errors import InputError
+from dropac.studies.spelling import read_toml
 
 _PLACES = ("env", "eval_env", "data", "out")
 
