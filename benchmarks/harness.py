@@ -21,7 +21,10 @@ SCRATCH = HERE.parent / "build" / "benchmarks"
 
 def across_cores(calls):
     """The results of picklable calls that take no arguments, one process a core."""
-    return run_jobs([partial(_call, call) for call in calls], lambda _: None)
+    results = run_jobs([partial(_call, call) for call in calls], lambda _: None)
+    for fault in (result for result in results if isinstance(result, Exception)):
+        raise fault
+    return results
 
 
 def _call(call, report):

@@ -72,24 +72,31 @@ class Replay:
         self.added[stream] += 1
 
     def sample(self, rng: np.random.Generator, batches: int, window: int, windows: int) -> np.ndarray:
-        """A fresh array [batches, window, windows, width] in which every stored row is equally likely.
+        """A fresh array [batches, window, windows, width] of the rows at `positions`."""
+        return self.rows.take(self.positions(rng, batches, window, windows), axis=0)
+
+    def positions(self, rng: np.random.Generator, batches: int, window: int, windows: int) -> np.ndarray:
+        """[batches, window, windows], in which every stored row is equally likely.
 
         A window may run over an episode's end or the ring's head; `continues` is 0 there.
         """
         sizes = self.sizes
         ends = np.cumsum(sizes)
         position = rng.integers(ends[-1], size=(batches, 1, windows))
-        stream = np.searchsorted(ends, position, side="right")
+        stream = np.searchsorted(ends, position, side="right") if len(ends) > 1 else 0
         within = (position - (ends - sizes)[stream] + np.arange(window)[:, None]) % sizes[stream]
-        return self.rows.take(self.offsets[stream] + within, axis=0)
+        return (self.offsets[stream] + within).astype(np.int32)
 
     def since(self, added: Sequence[int]) -> np.ndarray:
         """The rows still held of those that came after `added` in each stream, stream by stream in order."""
+        return self.rows.take(self.positions_since(added), axis=0)
+
+    def positions_since(self, added: Sequence[int]) -> np.ndarray:
         indices = [
             offset + np.arange(max(then, now - capacity), now) % capacity
             for offset, then, now, capacity in zip(self.offsets, added, self.added, self.capacities, strict=True)
         ]
-        return self.rows.take(np.concatenate(indices), axis=0)
+        return np.concatenate(indices)
 
     def to_tree(self) -> dict[str, Any]:
         held = [self.rows[offset : offset + size] for offset, size in zip(self.offsets, self.sizes, strict=True)]

@@ -20,7 +20,7 @@ from dropac.diagnostics.sampling import errors, variance_of_mean
 from dropac.diagnostics.variants import Variant, Variants, target_names
 from dropac.diagnostics.windows import TargetProbe, effective_sample_sizes
 from dropac.errors import InputError
-from dropac.learner.engine import use_compilation_cache
+from dropac.learner.devices import use_compilation_cache
 from dropac.learner.state import LearnerState
 from dropac.learner.targets import CriticTarget
 from dropac.maths.streams import Purpose, stream

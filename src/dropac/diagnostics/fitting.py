@@ -13,7 +13,7 @@ from dropac.data.replay import Replay
 from dropac.data.rows import RowLayout
 from dropac.inference.network import Network, forward
 from dropac.learner.batch import Batch
-from dropac.learner.engine import Engine
+from dropac.learner.blocks import block_updates, pick
 from dropac.learner.models import ValueModel
 from dropac.learner.parts import Learner
 from dropac.learner.state import Fitted, LearnerState, Scales
@@ -42,11 +42,11 @@ class Refitter:
     """The learner's own update without its actor step. Every call draws the same minibatch positions."""
 
     def __init__(self, learner: Learner) -> None:
-        self._engine, self._block = Engine(learner), jax.jit(partial(_evaluate_block, learner))
+        self._learner, self._block = learner, jax.jit(partial(_evaluate_block, learner))
 
     def __call__(self, state: LearnerState, scales: Scales, replay: Replay, updates: int) -> LearnerState:
-        for block in range(math.ceil(updates / self._engine.block_updates)):
-            state = jax.device_get(self._block(state, scales, self._engine.draw(replay, block)))
+        for block in range(math.ceil(updates / block_updates(self._learner.config))):
+            state = jax.device_get(self._block(state, scales, pick(self._learner, replay, block).gathered(replay.rows)))
         return state
 
 

@@ -15,7 +15,7 @@ from dropac.data.rows import RowLayout
 from dropac.inference.network import Layer, Network, forward
 from dropac.learner.batch import Batch
 from dropac.learner.state import LearnerState, alpha_of
-from dropac.maths.arrays import Array, namespace
+from dropac.maths.arrays import Array, maximum, namespace
 from dropac.maths.distributions import Categorical, SquashedGaussian
 from dropac.maths.energy import energy_target, inverse_temperature
 
@@ -57,8 +57,12 @@ class PolicyRule(ABC):
         """Whether the actor has a slow copy: a Polyak average, or the frozen policy of a round."""
         return True
 
+    @property
+    def acts_with_copy(self) -> bool:
+        return self.config.average_actor
+
     def acting_actor(self, state: LearnerState) -> Network:
-        return state.actor.average if self.config.average_actor else state.actor.params
+        return state.actor.average if self.acts_with_copy else state.actor.params
 
     def evaluated_actor(self, state: LearnerState) -> Network:
         return self.acting_actor(state)
@@ -133,9 +137,9 @@ class InRounds(PolicyRule):
         return (updates % self.config.round_length == 0).astype(jnp.float32)
 
     @property
-    def _value_unit(self) -> float:
+    def _value_unit(self) -> Array:
         """The paper's β is for action values scaled by 1 − γ."""
-        return max(1 - self.config.gamma, 1e-3)
+        return maximum(1 - self.config.gamma, 1e-3)
 
 
 class ContinuousEnergy(InRounds):
@@ -163,6 +167,10 @@ class DiscreteEnergy(InRounds):
     @property
     def target_entropy(self) -> float | None:
         return None if self.config.rounds else super().target_entropy
+
+    @property
+    def acts_with_copy(self) -> bool:
+        return True
 
     def acting_actor(self, state: LearnerState) -> Network:
         """f_k with 1 / τ_k folded into its last layer, so that it gives logits."""

@@ -36,12 +36,6 @@ class Draw(NamedTuple):
     """The models' own minibatch, if they have one."""
 
 
-def update_block(learner: Learner, state: LearnerState, scales: Scales, draws: Draw) -> tuple[LearnerState, Metrics]:
-    """Many updates in one program. `draws` has the leading axes [cycles, policy_delay]."""
-    state, metrics = jax.lax.scan(partial(update, learner, scales), state, draws)
-    return state, jax.tree.map(jnp.mean, metrics)
-
-
 def update(learner: Learner, scales: Scales, state: LearnerState, draws: Draw) -> tuple[LearnerState, Metrics]:
     """One cycle: `policy_delay` critic updates, an actor update, and the Polyak step."""
     rate = learner.schedule(state.critics.adam.count)
@@ -52,7 +46,7 @@ def update(learner: Learner, scales: Scales, state: LearnerState, draws: Draw) -
     return state, metrics | actor_metrics | {"learning_rate": jnp.asarray(rate)}
 
 
-def track_targets(state: LearnerState, tau: float) -> LearnerState:
+def track_targets(state: LearnerState, tau: Array) -> LearnerState:
     """The Polyak step of the critics and the models."""
     reward_model, value_model = (model and model.track(tau) for model in (state.reward_model, state.value_model))
     return state._replace(critics=state.critics.track(tau), reward_model=reward_model, value_model=value_model)

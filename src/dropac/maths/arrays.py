@@ -10,7 +10,12 @@ Array: TypeAlias = Any
 
 
 def namespace(array: Array) -> Any:
-    return array.__array_namespace__()
+    return np if type(array) is np.ndarray else array.__array_namespace__()
+
+
+def maximum(setting: Array | float, floor: float) -> Array:
+    """For a setting, which is a number except in a population."""
+    return max(setting, floor) if isinstance(setting, float) else namespace(setting).maximum(setting, floor)
 
 
 def special(array: Array) -> Any:

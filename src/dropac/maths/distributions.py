@@ -94,7 +94,7 @@ class ClippedGaussian(_LatentIsAction):
 
     def log_prob(self, head: Array, latent: Array) -> Array:
         xp, mean = namespace(head), self.mode(head)
-        inside = normal_log_density(latent, mean, math.log(self.std))
+        inside = normal_log_density(latent, mean, xp.log(xp.asarray(self.std, head.dtype)))
         mass_on_bound = special(head).log_ndtr((xp.sign(latent) * mean - 1) / self.std)
         return xp.where(xp.abs(latent) >= 1, mass_on_bound, inside).sum(-1)
 

@@ -25,7 +25,7 @@ def doubly_robust_returns(
 
 
 def trace_coefficient(
-    log_ratio: Float[Array, "*rows"], trace_lambda: float, power: float, cap: float
+    log_ratio: Float[Array, "*rows"], trace_lambda: Array, power: Array, cap: float
 ) -> Float[Array, "*rows"]:
     """c = λ · min(c_max, ρ)^p. With p = 1 and c_max = 1 this is Retrace (Munos et al. 2016)."""
     xp = namespace(log_ratio)

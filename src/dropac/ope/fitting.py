@@ -8,7 +8,7 @@ import numpy as np
 
 from dropac.data.logs.log import Log
 from dropac.inference.network import Normaliser
-from dropac.learner.engine import use_compilation_cache
+from dropac.learner.devices import use_compilation_cache
 from dropac.learner.state import Fitted
 from dropac.maths.moments import Moments
 from dropac.ope.episodes import on_rows

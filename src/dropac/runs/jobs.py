@@ -11,6 +11,7 @@ from dropac.envs.source import stored_id
 from dropac.errors import InputError
 from dropac.maths.streams import Purpose, derived_seed
 from dropac.runs.folder import RunFolder
+from dropac.runs.recorder import CHECKPOINT_SECONDS
 from dropac.runs.session import Code, Session
 from dropac.runs.summary import draw_curve, summarise
 from dropac.training.records import Record
@@ -19,6 +20,8 @@ FINAL_EPISODES = 10
 _REPORT_SECONDS = 0.5
 
 Summary = dict[str, Any]
+Outcome = Summary | Exception | None
+"""A finished run's summary, the fault that ended it, or None if it was stopped and saved."""
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,14 @@ class Job:
     """Whether a run from a log now goes into its environment."""
     final_episodes: int = FINAL_EPISODES
     curve: bool = True
+    checkpoint_seconds: float = CHECKPOINT_SECONDS
 
 
 def finish(job: Job, report: Callable[[Record], bool]) -> Summary | None:
     """The run's summary, or None if it was stopped short. `report` gets the latest episode, and may say to stop."""
     with closing(Session.resumed(job.folder, job.code, job.changes)) as session:
-        loop, goal = session.loop, job.goal
+        assert session.recorder is not None
+        loop, goal, session.recorder.shortest_period = session.loop, job.goal, job.checkpoint_seconds
         if goal < min(loop.steps, session.goal):
             raise InputError(f"--steps is the new total, and {job.folder.path} is at step {loop.steps:,}. Give more.")
         if job.online and loop.offline:
@@ -69,7 +74,7 @@ def _progress(session: Session, goal: int, report: Callable[[Record], bool]) -> 
 def _concluded(session: Session, job: Job) -> Summary:
     loop, config = session.loop, session.config
     if not loop.blocks:
-        first = loop.engine.block_updates + (0 if loop.offline_steps else config.learning_starts)
+        first = loop.block_updates + (0 if loop.offline_steps else config.learning_starts)
         message = f"This policy is untrained: the first update comes at about step {first:,}. Give more --steps."
         warnings.warn(message, stacklevel=2)
     evaluation = session.envs.evaluate(loop.policy(), job.final_episodes, derived_seed(config.seed, Purpose.EVALUATION))

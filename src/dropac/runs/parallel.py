@@ -2,77 +2,149 @@
 
 import multiprocessing
 import os
-import queue
 import signal
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+import sys
+import threading
+import traceback
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from dropac.errors import TrainingError
+from dropac.errors import DropacError, TrainingError
 from dropac.runs.signals import STOP_SIGNALS, deferred_signals
 
 Report = Callable[[Any], bool]
 """Sends progress to the parent, and returns False once the job should save and stop."""
 
-_worker: dict[str, Any] = {}
+_CONTEXT = multiprocessing.get_context("spawn")
 
 
 def usable_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [*range(os.cpu_count() or 1)]
 
 
-def run_jobs(jobs: Sequence[Callable[[Report], Any]], on_progress: Callable[[Any], None]) -> list[Any]:
-    """Each job's result. One job's fault is raised only once the others are done."""
-    context = multiprocessing.get_context("spawn")
-    cores = usable_cores()[: len(jobs)]
-    free_cores, progress, stop = context.Queue(), context.Queue(), context.Event()
-    for core in cores:
-        # With cores to spare, the system keeps concurrent runs apart better than a fixed choice would.
-        free_cores.put(core if len(cores) == len(usable_cores()) else None)
-    pool = ProcessPoolExecutor(len(cores), context, _start_worker, (free_cores, progress, stop))
-    with deferred_signals() as signals, pool:
-        futures = [pool.submit(_run_job, job) for job in jobs]
-        while not all(future.done() for future in futures) or not progress.empty():
-            if signals:
-                stop.set()
-            try:
-                on_progress(progress.get(timeout=0.1))
-            except queue.Empty:
-                continue
+def run_jobs(
+    jobs: Sequence[Callable[[Report], Any]],
+    on_progress: Callable[[Any], Any],
+    on_started: Callable[[], None] = lambda: None,
+) -> list[Any]:
+    """Each job's result, or its fault, or None if a signal came before its turn.
+
+    `on_started` is called once every process has its first job, which alone may hold shared memory.
+    """
+    results: list[Any] = [None] * len(jobs)
+    waiting, stop = deque(range(len(jobs))), _CONTEXT.RawValue("b", False)
+    workers: dict[Any, _Worker] = {}
+
+    def hire(core: int | None) -> None:
+        worker = _Worker(core, waiting[0], jobs[waiting.popleft()], stop)
+        workers[worker.pipe] = worker
+
+    with deferred_signals() as signals:
+        try:
+            for core in usable_cores()[: len(jobs)]:
+                # With cores to spare, the system keeps concurrent runs apart better than a fixed choice would.
+                hire(core if len(jobs) >= len(usable_cores()) else None)
+            on_started()
+            while workers:
+                stop.value = stop.value or bool(signals)
+                for worker in map(workers.__getitem__, wait(workers, 0.1)):
+                    if not worker.listen(on_progress, results):
+                        continue
+                    more = bool(waiting) and not stop.value
+                    if more and worker.take(waiting[0], jobs[waiting[0]]):
+                        waiting.popleft()
+                        continue
+                    workers.pop(worker.pipe).pipe.close()
+                    if more:
+                        hire(worker.core)
+        finally:
+            stop.value = True
+            for pipe in workers:
+                pipe.close()
+    return results
+
+
+def portable(error: Exception) -> Exception:
+    """A fault that can cross to another process. One that is not the user's to remedy keeps its traceback."""
+    if type(error).__module__.partition(".")[0] in ("dropac", "builtins") and isinstance(error, DropacError | OSError):
+        return error
+    fault = RuntimeError(f"{type(error).__name__}: {error}")
+    fault.add_note("".join(traceback.format_exception(error)))
+    return fault
+
+
+class _Worker:
+    def __init__(self, core: int | None, index: int, job: Callable[[Report], Any], stop: Any) -> None:
+        self.core, self.index, (self.pipe, far_end) = core, index, _CONTEXT.Pipe()
+        self.process = _CONTEXT.Process(target=_work, args=(job, far_end, stop))
+        # XLA and BLAS size their thread pools from the affinity that a process starts with.
+        with far_end, _pinned(core):
+            self.process.start()
+
+    def listen(self, on_progress: Callable[[Any], Any], results: list[Any]) -> bool:
+        """Takes one message, and says whether the job is over."""
+        try:
+            kind, content = self.pipe.recv()
+        except (EOFError, OSError):
+            self.process.join()
+            cause = f"A training process died (exit code {self.process.exitcode}), perhaps for lack of memory."
+            kind, content = "result", TrainingError(f"{cause} Resume the run.")
+        if kind == "progress":
+            on_progress(content)
+        elif kind == "warning":
+            warnings.warn(content, stacklevel=1)
+        else:
+            results[self.index] = content
+        return kind == "result"
+
+    def take(self, index: int, job: Callable[[Report], Any]) -> bool:
+        """Whether it lives to take another job."""
+        try:
+            self.pipe.send(job)
+        except OSError:
+            return False
+        self.index = index
+        return True
+
+
+@contextmanager
+def _pinned(core: int | None) -> Iterator[None]:
+    if core is None or not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    cores = usable_cores()
+    os.sched_setaffinity(0, {core})
     try:
-        return [future.result() for future in futures]
-    except BrokenProcessPool as error:
-        raise TrainingError("A training process was killed, perhaps for lack of memory. Resume the run.") from error
-
-
-def _start_worker(free_cores: Any, progress: Any, stop: Any) -> None:
-    # XLA sizes its thread pool from the affinity, and ignores OpenMP's variables.
-    if (core := free_cores.get()) is not None and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {core})
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: stop.set())
-    progress.cancel_join_thread()
-    _worker.update(progress=progress, stop=stop)
-
-
-def _run_job(job: Callable[[Report], Any]) -> Any:
-    try:
-        return job(_report) if _wanted() else None
+        yield
     finally:
-        if not _parent_lives():
-            os._exit(1)
+        os.sched_setaffinity(0, cores)
 
 
-def _report(message: Any) -> bool:
-    _worker["progress"].put(message)
-    return _wanted()
+def _work(job: Callable[[Report], Any], pipe: Connection, stop: Any) -> None:
+    sending = threading.Lock()
 
+    def send(kind: str, content: Any) -> bool:
+        try:
+            with sending:
+                pipe.send((kind, content))
+        except OSError:
+            return False
+        return not stop.value
 
-def _wanted() -> bool:
-    return _parent_lives() and not _worker["stop"].is_set()
-
-
-def _parent_lives() -> bool:
-    parent = multiprocessing.parent_process()
-    return parent is not None and parent.is_alive()
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: setattr(stop, "value", True))
+    # Standard output is the parent's, for its result.
+    sys.stdout = sys.stderr
+    warnings.showwarning = lambda message, *_, **__: send("warning", str(message))  # type: ignore[assignment]
+    with suppress(EOFError, OSError):
+        while True:
+            try:
+                result = job(lambda message: send("progress", message))
+            except Exception as error:
+                result = portable(error)
+            send("result", result)
+            job = pipe.recv()

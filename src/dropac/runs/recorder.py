@@ -18,7 +18,7 @@ from dropac.training.records import Record
 if TYPE_CHECKING:
     from dropac.runs.session import Session
 
-_SHORTEST_PERIOD_SECONDS = 30.0
+CHECKPOINT_SECONDS = 30.0
 _PERIOD_IN_SAVES = 100
 """Waiting this many times the length of the last save keeps checkpoints to about 1% of a run."""
 
@@ -32,6 +32,7 @@ class Recorder:
         self.lengths = list(lengths)
         """The bytes of the metrics and of the timings that belong to this run's history."""
         self.seconds, self.saving_seconds = seconds, 0.0
+        self.shortest_period = CHECKPOINT_SECONDS
         self._checkpoint_seen = self._checkpoint_identity()
         self._files: list[BinaryIO] = []
 
@@ -41,7 +42,7 @@ class Recorder:
             self.folder.write_manifest(self.session.manifest())
             self._best = load(self.folder.best).training.get("score") if self.folder.best.exists() else None
             self._clock = self._saved_at = time.monotonic()
-            self._saved_step, self._period = self.loop.steps, _SHORTEST_PERIOD_SECONDS
+            self._saved_step, self._period = self.loop.steps, self.shortest_period
             yield self._record
 
     def save_between_runs(self) -> None:
@@ -60,7 +61,7 @@ class Recorder:
             self.loop.policy().save(self.folder.best)
         self._saved_at, self._saved_step = time.monotonic(), self.loop.steps
         self.saving_seconds += self._saved_at - started
-        self._period = max(_SHORTEST_PERIOD_SECONDS, _PERIOD_IN_SAVES * (self._saved_at - started))
+        self._period = max(self.shortest_period, _PERIOD_IN_SAVES * (self._saved_at - started))
 
     def _record(self, records: list[Record]) -> None:
         for record in records:

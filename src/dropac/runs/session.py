@@ -13,6 +13,7 @@ from dropac.envs.source import stored_id
 from dropac.errors import InputError
 from dropac.inference.archive import read_archive
 from dropac.inference.policy import Policy
+from dropac.learner.engine import SoloEngine
 from dropac.learner.parts import Learner
 from dropac.learner.targets import CriticTarget
 from dropac.maths.streams import Purpose, derived_seed
@@ -25,7 +26,7 @@ from dropac.runs.stored import loop_from_tree
 from dropac.training import rollouts
 from dropac.training.collector import Collector
 from dropac.training.episodes import Episodes
-from dropac.training.loop import Loop, Scorer
+from dropac.training.loop import EngineMaker, Loop, Scorer
 
 if TYPE_CHECKING:
     from dropac.data.logs.log import Log
@@ -40,6 +41,7 @@ class Code(NamedTuple):
     target: CriticTarget | None = None
     schedule: Callable[[Any], Any] | None = None
     warmup_policy: Callable[[Any], Any] | None = None
+    engine: EngineMaker = SoloEngine
 
 
 class Session:
@@ -63,7 +65,7 @@ class Session:
             spaces = start.spaces if start else session.envs.open().spaces
             session.config = Config.from_options(options, spaces.actions.discrete)
             learner = Learner.of(session.config, RowLayout.of(spaces), code.target, code.schedule)
-            session.loop = Loop(learner, spaces, Replay(learner.layout, []), id_of(code.env))
+            session.loop = Loop(learner, spaces, Replay(learner.layout, []), id_of(code.env), code.engine)
             if start is not None:
                 session.loop.start_from(start)
             session._collect()
@@ -135,7 +137,7 @@ class Session:
 
     def run(self, goal: int, watchers: Sequence[Watcher] = ()) -> None:
         """Trains until step `goal`, a watcher's False or a signal, and then saves."""
-        self.goal, loop, first_update = goal, self.loop, self.loop.engine.updates()
+        self.goal, loop, first_update = goal, self.loop, self.loop.updates()
         with deferred_signals() as signals, self.envs.closed_on_fault(), ExitStack() as stack:
             if self.recorder is not None:
                 watchers = [*watchers, *self._recording(self.recorder, stack)]
@@ -143,9 +145,7 @@ class Session:
             loop.engine.compile(loop.scales)
             if loop.collector is not None:
                 self._take_up(loop.collector, stack)
-            # Periodic evaluation is worth its time only where it is asked for or can be kept.
-            wanted = self.config.eval_every and (self.recorder or self.code.eval_env is not None or loop.offline)
-            scorer = self._scorer() if wanted and (watchers or not loop.offline) else None
+            scorer = self._scorer(watched=bool(watchers))
             try:
                 while (loop.steps < goal or loop.evaluation_due) and not signals:
                     records = loop.evaluate(scorer) if loop.evaluation_due else loop.advance()
@@ -155,7 +155,7 @@ class Session:
                 self._save()
                 raise
             self._save()
-        updates = (first_update, loop.engine.updates())
+        updates = (first_update, loop.updates())
         if self.config.schedule and updates[0] < updates[1] and not any(map(loop.learner.schedule, updates)):
             warnings.warn("The schedule has brought the learning rate to 0, so nothing was learned.", stacklevel=3)
 
@@ -192,7 +192,11 @@ class Session:
             watchers.append(stack.enter_context(tensorboard(recorder.folder.path / "tensorboard", self.loop.steps)))
         return watchers
 
-    def _scorer(self) -> Scorer | None:
+    def _scorer(self, watched: bool) -> Scorer | None:
+        # Periodic evaluation is worth its time only where it is asked for or can be kept.
+        wanted = watched if self.loop.offline else self.recorder or self.code.eval_env is not None
+        if not (self.config.eval_every and wanted):
+            return None
         # Opened here so that a fault in it shows now, and anew for each score so that none depends on the last.
         with self.envs.for_evaluation(self.loop.spaces) as stepper:
             if stepper is None or not self.config.eval_episodes:
@@ -207,7 +211,9 @@ class Session:
             self.recorder.save()
 
     def _restore(self, folder: RunFolder, tree: dict[str, Any]) -> None:
-        self.loop = loop = loop_from_tree(tree["loop"], self.config, self.code.target, self.code.schedule)
+        self.loop = loop = loop_from_tree(
+            tree["loop"], self.config, self.code.target, self.code.schedule, self.code.engine
+        )
         self.recorder = Recorder(folder, self, **tree["recorder"])
         if tree["validation"] is not None:
             from dropac.runs.offline import Validation

@@ -8,10 +8,11 @@ from dropac.data.rows import RowLayout
 from dropac.errors import InputError
 from dropac.inference.archive import read_archive
 from dropac.inference.policy import Policy
+from dropac.learner.engine import SoloEngine
 from dropac.learner.parts import Learner
 from dropac.learner.targets import CriticTarget
 from dropac.runs.folder import RunFolder
-from dropac.training.loop import Loop
+from dropac.training.loop import EngineMaker, Loop
 
 
 def stored_loop(folder: RunFolder, target: CriticTarget | None = None, schedule: Any = None) -> Loop:
@@ -22,10 +23,12 @@ def stored_loop(folder: RunFolder, target: CriticTarget | None = None, schedule:
         return loop_from_tree(tree["loop"], folder.manifest().config, target, schedule)
 
 
-def loop_from_tree(tree: dict[str, Any], config: Config, target: CriticTarget | None, schedule: Any) -> Loop:
+def loop_from_tree(
+    tree: dict[str, Any], config: Config, target: CriticTarget | None, schedule: Any, engine: EngineMaker = SoloEngine
+) -> Loop:
     policy = Policy.from_tree(tree["policy"])
     learner = Learner.of(config, RowLayout.of(policy.spaces), target, schedule)
-    loop = Loop(learner, policy.spaces, Replay.from_tree(learner.layout, tree["replay"]), policy.env_id)
+    loop = Loop(learner, policy.spaces, Replay.from_tree(learner.layout, tree["replay"]), policy.env_id, engine)
     loop.start_from(policy)
     loop.restore(tree)
     return loop

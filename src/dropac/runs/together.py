@@ -2,29 +2,56 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
-from dropac.runs.jobs import Job, Summary, finish
+from dropac.errors import DropacError
+from dropac.learner.devices import find_device
+from dropac.runs.jobs import Job, Outcome, finish
 from dropac.runs.parallel import Report, run_jobs, usable_cores
+from dropac.runs.populations import finish_members, members_among
 from dropac.training.records import Record
 
-Outcome = Summary | Exception | None
-"""A finished run's summary, the fault that ended it, or None if it was stopped and saved."""
+
+def on_gpu(jobs: Sequence[Job]) -> bool:
+    return any(map(_gpu_of, jobs))
 
 
 def placement(jobs: Sequence[Job]) -> str:
     """Where `finish_all` would run these, in words."""
-    return f"on the CPU, {min(len(jobs), len(usable_cores()))} at a time"
+    gpu = next(filter(None, map(_gpu_of, jobs)), None)
+    if gpu is not None:
+        return f"on the GPU, {gpu.device_kind}"
+    return "on the CPU" + (f", {min(len(jobs), len(usable_cores()))} at a time" if len(jobs) > 1 else "")
 
 
 def finish_all(jobs: Sequence[Job], on_progress: Callable[[int, Record], None]) -> list[Outcome]:
     """One job's fault does not stop the others. `on_progress` gets a job's index and its latest record."""
+
+    def show(message: tuple[int, Record]) -> bool:
+        on_progress(*message)
+        return True
+
     if len(jobs) == 1:
-        return [_attempt(0, jobs[0], lambda message: on_progress(*message) or True)]
-    return run_jobs([partial(_attempt, index, job) for index, job in enumerate(jobs)], lambda m: on_progress(*m))
+        try:
+            return [_finish_numbered(0, jobs[0], show)]
+        except Exception as error:
+            return [error]
+    members = members_among({number: job for number, job in enumerate(jobs) if _gpu_of(job)})
+    outcomes = finish_members(members, _gpu_of(members[0].job), show) if members else {}
+    alone = sorted(set(range(len(jobs))) - {member.number for member in members})
+    if None not in outcomes.values():
+        outcomes |= zip(alone, run_jobs([partial(_finish_numbered, n, jobs[n]) for n in alone], show), strict=True)
+    return [outcomes.get(number) for number in range(len(jobs))]
 
 
-def _attempt(index: int, job: Job, report: Report) -> Outcome:
+def _finish_numbered(number: int, job: Job, report: Report) -> Outcome:
+    return finish(job, lambda record: report((number, record)))
+
+
+def _gpu_of(job: Job) -> Any:
+    """None also for a job whose settings cannot be met, which fails when its turn comes."""
     try:
-        return finish(job, lambda record: report((index, record)))
-    except Exception as error:
-        return error
+        device = find_device(job.changes.get("device") or job.folder.manifest().config.device)
+    except (DropacError, OSError):
+        return None
+    return device if device.platform == "gpu" else None

@@ -14,15 +14,17 @@ from dropac.errors import TrainingError
 from dropac.inference.network import Normaliser, as_network
 from dropac.inference.policy import Policy
 from dropac.inference.spaces import Spaces
-from dropac.learner.engine import Engine
+from dropac.learner.blocks import block_updates
+from dropac.learner.engine import Engine, SoloEngine
 from dropac.learner.models import predicted_reward
 from dropac.learner.parts import Learner
-from dropac.learner.state import state_from_tree, state_to_tree
+from dropac.learner.state import LearnerState, state_from_tree, state_to_tree
 from dropac.maths.streams import Purpose, stream
 from dropac.training.collector import Actor, Collector
 from dropac.training.records import Record
 from dropac.training.statistics import Statistics
 
+EngineMaker = Callable[[Learner], Engine]
 Scorer = Callable[[Policy], dict[str, Any] | None]
 
 _DIVERGED = 1e4
@@ -34,10 +36,12 @@ _PHASE = ("random_warmup", "offline", "offline_steps", "streams")
 
 
 class Loop:
-    def __init__(self, learner: Learner, spaces: Spaces, replay: Replay, env_id: str | None) -> None:
+    def __init__(
+        self, learner: Learner, spaces: Spaces, replay: Replay, env_id: str | None, engine: EngineMaker = SoloEngine
+    ) -> None:
         self.config, self.learner, self.spaces = learner.config, learner, spaces
         self.replay, self.env_id = replay, env_id
-        self.engine = Engine(learner)
+        self.engine, self.block_updates = engine(learner), block_updates(learner.config)
         self.statistics = Statistics(self.config, learner.layout.features)
         self.scales = self.statistics.scales()
         self.collector: Collector | None = None
@@ -55,6 +59,10 @@ class Loop:
         self.recent_returns = (0.0, 0)
         """The sum and number of observed training returns since the last evaluation."""
         self._policy: Policy | None = None
+        self._running = 0
+        self._fault: TrainingError | None = None
+        self._latest: LearnerState = self.engine.state()
+        """As of the last block that was finished, and at least the parts that act."""
         self._copy_acting_networks()
 
     def learn_offline(self, marks: Any) -> None:
@@ -80,7 +88,7 @@ class Loop:
         # After a log there is enough in the buffer to need no warm-up.
         waiting = self.offline_steps or config.learning_starts
         updates_due = self.offline_steps + (self.steps - waiting) * config.updates_per_step
-        while (self.blocks + 1) * self.engine.block_updates <= updates_due:
+        while (self.blocks + 1) * self.block_updates <= updates_due:
             self._start_block()
         if self.blocks and self.steps // config.log_every > before // config.log_every:
             records.append(self._train_record())
@@ -104,7 +112,7 @@ class Loop:
     def policy(self) -> Policy:
         """The policy after every update started so far."""
         if self._policy is None:
-            self._finish_block()
+            self._finish_blocks()
             state = self.engine.state()
             self._policy = Policy(
                 config=self.config,
@@ -120,9 +128,15 @@ class Loop:
             )
         return self._policy
 
+    def updates(self) -> int:
+        """The critics' updates, in this run and in any that it was loaded from."""
+        self._finish_blocks()
+        return int(self.engine.state().critics.adam.count)
+
     def start_from(self, policy: Policy) -> None:
         """Takes over a saved policy's networks, optimisers and statistics. It then acts during warm-up too."""
-        self.engine.set_state(state_from_tree(self.engine.state(), policy.training["learner"]))
+        self._latest = state_from_tree(self.engine.state(), policy.training["learner"])
+        self.engine.set_state(self._latest)
         self.statistics.restore(policy.training["statistics"])
         self.scales, self.seen = self.statistics.scales(), policy.seen
         self.random_warmup, self._policy = False, None
@@ -152,14 +166,13 @@ class Loop:
         return [{"kind": "episode", "step": self.steps} | episode._asdict() for episode in episodes]
 
     def _start_block(self) -> None:
-        # All that can be done while the last block still runs comes first.
-        draws = self.engine.draw(self.replay, self.blocks)
         self._observe_new_rows()
         scales = self.statistics.scales()
-        self._finish_block()
+        self.engine.start(scales, self.replay, self.blocks)
+        self._running += 1
+        self._finish_blocks(leaving=1)
         self._copy_acting_networks()
         self.scales, self.blocks = scales, self.blocks + 1
-        self.engine.start(scales, draws)
 
     def _observe_new_rows(self) -> None:
         packed, self.observed = self.replay.since(self.observed), list(self.replay.added)
@@ -175,30 +188,36 @@ class Loop:
             self.statistics.observe(self.learner.layout.unpack(packed))
 
     def _copy_acting_networks(self) -> None:
-        network, self.reward_model = self.engine.acting_networks()
-        self.actor = Actor(network, self.scales.normaliser)
+        latest = self._latest
+        self.reward_model = latest.reward_model and latest.reward_model.average
+        self.actor = Actor(self.learner.rule.acting_actor(latest), self.scales.normaliser)
 
-    def _finish_block(self) -> None:
-        metrics = self.engine.finish()
-        if metrics is None:
-            return
+    def _finish_blocks(self, leaving: int = 0) -> None:
+        while self._running > leaving and self._fault is None:
+            outcome, self._running = self.engine.finish(), self._running - 1
+            metrics = {name: float(value) for name, value in outcome.metrics.items()}
+            self._latest, self._fault = outcome.acting, self._divergence(metrics)
+            self.sums = {name: self.sums.get(name, 0.0) + value for name, value in (metrics | {"blocks": 1}).items()}
+        # It stays, so that every later attempt to save or use this state fails too.
+        if self._fault is not None:
+            raise self._fault
+
+    def _divergence(self, metrics: dict[str, float]) -> TrainingError | None:
         largest_step = max(self.statistics.largest_reward, float(self.scales.reward_scale))
         largest_q = _DIVERGED * largest_step / (1 - self.config.gamma + 1e-4)
         for name, value in metrics.items():
             if not math.isfinite(value) or (name == "q" and abs(value) > largest_q):
-                # Handing it back makes every later attempt to save or use this state fail too.
-                self.engine.reject(metrics)
-                raise TrainingError(
+                return TrainingError(
                     f"Training diverged by step {self.steps}: {name} is {value:.3g}. "
                     "Lower learning_rate, or use the default preset and target."
                 )
-        self.sums = {name: self.sums.get(name, 0.0) + value for name, value in (metrics | {"blocks": 1}).items()}
+        return None
 
     def _train_record(self) -> Record:
-        self._finish_block()
+        self._finish_blocks()
         sums, self.sums = self.sums, {}
         blocks = sums.pop("blocks", 1)
-        record = {"kind": "train", "step": self.steps, "updates": self.blocks * self.engine.block_updates}
+        record = {"kind": "train", "step": self.steps, "updates": self.blocks * self.block_updates}
         return record | {name: total / blocks for name, total in sums.items()} | self.denoising()
 
     def denoising(self) -> dict[str, float | None]:

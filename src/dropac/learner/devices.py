@@ -1,0 +1,47 @@
+"""Where the update runs, and how it is compiled there."""
+
+import os
+from typing import Any
+
+import jax
+import platformdirs
+
+from dropac.errors import InputError
+
+_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_prefer_vector_width": 512},
+    "gpu": {},
+}
+
+
+def find_device(name: str) -> Any:
+    # A run needs little of a GPU's memory, and several may share it.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    try:
+        return jax.local_devices(backend=None if name == "auto" else name)[0]
+    except RuntimeError as error:
+        raise InputError(
+            f"JAX finds no {name} device. Use --device cpu, or in dropac's source folder run: pip install '.[cuda]'"
+        ) from error
+
+
+def compiled(function: Any, device: Any, *arguments: Any) -> Any:
+    """`function` for arguments of these shapes. It may overwrite its first."""
+    use_compilation_cache()
+    with jax.default_device(device):
+        return jax.jit(function, donate_argnums=0).lower(*arguments).compile(_COMPILER_OPTIONS.get(device.platform))
+
+
+def use_compilation_cache() -> None:
+    """Whoever can write to the cache can run code, so it lives in the user's private folder or nowhere."""
+    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
+        return
+    folder = platformdirs.user_cache_path("dropac") / "compiled"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    except OSError:
+        return
+    if not hasattr(os, "getuid") or folder.stat().st_uid == os.getuid():
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

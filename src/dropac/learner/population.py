@@ -1,0 +1,116 @@
+"""Many learners as one vectorised program, with their buffers beside it on the device."""
+
+import copy
+from collections.abc import Hashable, Sequence
+from dataclasses import fields
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dropac.config import Config
+from dropac.data.rows import RowLayout
+from dropac.inference.network import Normaliser
+from dropac.learner.blocks import Outcome, Picks, example_picks, run_block
+from dropac.learner.devices import compiled
+from dropac.learner.parts import Learner
+from dropac.learner.state import LearnerState, Scales
+from dropac.maths.arrays import Array
+
+_CONTINUOUS = (
+    *("gamma", "trace_lambda", "ratio_power", "learning_rate", "actor_lr_scale", "model_lr_scale", "tau"),
+    *("target_entropy", "exploration_noise", "target_policy_noise", "target_noise_clip", "saturation_penalty"),
+    *("kl_weight", "energy_step"),
+)
+"""Settings that the update can take as arrays, with a value for each member."""
+_UNREAD = (
+    *("seed", "noise", "env_kwargs", "n_envs", "eta", "normalise_observations", "scale_rewards", "initial_alpha"),
+    *("updates_per_step", "learning_starts", "buffer_size", "holdout", "eval_every", "eval_episodes"),
+    *("eval_time_limit", "log_every", "checkpoint_every", "tensorboard", "device"),
+)
+"""Settings that the update never reads."""
+_WRITES_A_MEMBER = 64
+
+
+class Inputs(NamedTuple):
+    scales: Scales
+    picks: Picks
+
+
+class NewRows(NamedTuple):
+    positions: np.ndarray
+    rows: np.ndarray
+
+
+def program_of(config: Config, layout: RowLayout) -> Hashable:
+    """Equal for learners that can be members of one population."""
+    settings = {field.name: getattr(config, field.name) for field in fields(config) if field.name not in _UNREAD}
+    return layout, *(value is None if name in _CONTINUOUS else value for name, value in settings.items())
+
+
+class Population:
+    """Inputs, outcomes and the state have a leading axis of members. `capacity` is the rows of one buffer."""
+
+    def __init__(self, configs: Sequence[Config], layout: RowLayout, capacity: int, device: Any) -> None:
+        self.members, self.device, self.learner = len(configs), device, Learner.of(configs[0], layout)
+        values = {name: [getattr(config, name) for config in configs] for name in _CONTINUOUS}
+        self._settings = {name: np.float32(each) for name, each in values.items() if len(set(each)) > 1}
+        self._rows_shape = (self.members, capacity, layout.width)
+        statistics = Scales(Normaliser.identity(layout.features), *np.ones(4, np.float32))
+        self.inputs, self._state = (
+            jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.members, *x.shape), x.dtype), tree)
+            for tree in (Inputs(statistics, example_picks(self.learner)), self.learner.initial_state())
+        )
+        rows = jax.ShapeDtypeStruct(self._rows_shape, np.float32)
+        self._arguments = (self._state, self._settings, rows, self.inputs)
+        self._program = jax.jit(jax.vmap(partial(_member_block, self.learner)))
+        self.outcomes: Outcome = jax.eval_shape(self._program, *self._arguments)[1]
+
+    def compile(self) -> None:
+        self._run = compiled(self._program, self.device, *self._arguments)
+        self._rows = jnp.zeros(self._rows_shape, np.float32, device=self.device)
+        self._write = compiled(_write_rows, self.device, self._rows, *self._blank_writes())
+
+    def set_states(self, states: Sequence[LearnerState]) -> None:
+        self._state = jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *states), self.device)
+        self._fetched: LearnerState | None = None
+
+    def state_of(self, member: int) -> LearnerState:
+        if self._fetched is None:
+            self._fetched = jax.tree.map(np.array, self._state)
+        return jax.tree.map(lambda leaf: np.asarray(leaf[member]), self._fetched)
+
+    def write(self, new: dict[int, NewRows]) -> None:
+        """Brings the members' buffers up to date, in calls of one size so that there is one compilation."""
+        owners = np.repeat(list(new), [len(each.rows) for each in new.values()])
+        columns, size = (owners, *map(np.concatenate, zip(*new.values(), strict=True))), self.members * _WRITES_A_MEMBER
+        for first in range(0, len(owners), size):
+            writes = self._blank_writes()
+            for blank, column in zip(writes, columns, strict=True):
+                blank[: len(owners) - first] = column[first : first + size]
+            self._rows = self._write(self._rows, *writes)
+
+    def run(self, inputs: Inputs) -> Outcome:
+        self._state, outcomes = self._run(self._state, self._settings, self._rows, inputs)
+        self._fetched = None
+        return jax.device_get(outcomes)
+
+    def _blank_writes(self) -> tuple[np.ndarray, ...]:
+        size = self.members * _WRITES_A_MEMBER
+        nobody = np.full(size, self.members, np.int32)
+        return nobody, np.zeros(size, np.int32), np.zeros((size, self.learner.layout.width), np.float32)
+
+
+def _write_rows(buffers: Array, owners: Array, positions: Array, rows: Array) -> Array:
+    return buffers.at[owners, positions].set(rows, mode="drop")
+
+
+def _member_block(
+    learner: Learner, state: LearnerState, settings: dict[str, Array], rows: Array, inputs: Inputs
+) -> tuple[LearnerState, Outcome]:
+    # Past the config's checks, which each member's own has been through and a traced value cannot.
+    config = copy.copy(learner.config)
+    vars(config).update(settings)
+    return run_block(Learner.of(config, learner.layout), state, inputs.scales, inputs.picks.gathered(rows))

@@ -1,0 +1,109 @@
+"""The vectorised path, which a GPU would take, on the CPU."""
+
+import os
+import signal
+
+import jax
+import numpy as np
+import psutil
+import pytest
+from probes import TINY
+
+import dropac
+from dropac.config import Config
+from dropac.data.rows import RowLayout
+from dropac.errors import TrainingError
+from dropac.learner.population import program_of
+from dropac.runs import populations
+from dropac.runs.folder import Manifest, RunFolder
+from dropac.runs.jobs import Job, finish
+from dropac.runs.parallel import run_jobs
+from dropac.runs.session import Code
+
+PENDULUM = "Pendulum-v1"
+
+
+def job(path, env=PENDULUM, steps=400, **options):
+    folder, quick = RunFolder(path), {"eval_every": 0, "log_every": 100}
+    folder.create(Manifest(Config.from_options(TINY | quick | options, "CartPole" in env), env, steps))
+    return Job(folder, steps, Code(env), final_episodes=1, curve=False)
+
+
+def as_populations(jobs, on_progress=lambda message: None):
+    members = populations.members_among(dict(enumerate(jobs)))
+    outcomes = populations.finish_members(members, jax.devices("cpu")[0], on_progress)
+    return [outcomes.get(number) for number in range(len(jobs))], members
+
+
+def distance(first, second):
+    one, other = (dropac.load(each.folder.path).training["learner"] for each in (first, second))
+    return max(np.abs(one[name] - other[name]).max() for name in one if ".params" in name)
+
+
+def test_each_member_learns_what_it_would_alone(tmp_path):
+    cases = [
+        {"seed": 0},
+        {"seed": 1, "noise": "gaussian:3", "learning_rate": 3e-3, "gamma": 0.9, "trace_lambda": 0.5, "buffer_size": 90},
+        {"seed": 2, "n_envs": 3, "updates_per_step": 0.5, "tau": 0.1, "steps": 300, "checkpoint_every": 100},
+        {"algo": "td3", "exploration_noise": 0.1},
+        {"algo": "td3", "exploration_noise": 0.4, "target_policy_noise": 0.1},
+        {"env": "CartPole-v1", "rounds": 8, "round_length": 2, "gamma": 0.9},
+        {"env": "CartPole-v1", "rounds": 8, "round_length": 2, "kl_weight": 0.3},
+    ]
+    jobs = [job(tmp_path / f"member-{number}", **case) for number, case in enumerate(cases)]
+    outcomes, members = as_populations(jobs)
+    assert [len(group) for group in populations.grouped(members)] == [3, 2, 2]
+    assert [outcome["steps"] for outcome in outcomes] == [each.goal for each in jobs]
+    for number in (1, 2, 4, 6):
+        alone = job(tmp_path / f"alone-{number}", **cases[number])
+        finish(alone, lambda record: True)
+        assert distance(jobs[number], alone) < 1e-3 < 0.02 < distance(jobs[number], jobs[number - 1])
+
+
+def test_members_resume_alone_and_together_and_one_fault_stays_its_own(tmp_path):
+    whole, short = job(tmp_path / "whole", steps=500), job(tmp_path / "short", steps=200)
+    finish(whole, lambda record: True)
+    finish(short, lambda record: True)
+    others = [job(tmp_path / "wild", learning_rate=1e30), job(tmp_path / "broken", "probes:Breaking-v0")]
+    unborn = job(tmp_path / "unborn", "probes:Breaking-v0", learning_starts=300)
+    outcomes, _ = as_populations([Job(short.folder, 350, short.code, curve=False), *others, unborn])
+    assert outcomes[0]["steps"] == 350
+    assert "diverged" in str(outcomes[1]) and all("step 137" in str(outcome) for outcome in outcomes[2:])
+    with dropac.resume(short.folder.path) as agent:
+        agent.learn(150)
+    assert distance(short, whole) < 1e-3
+
+
+def test_a_signal_saves_every_member_and_later_waves_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr(populations, "_MOST_AT_ONCE", 2)
+    jobs, sent = [job(tmp_path / str(seed), steps=50_000, seed=seed) for seed in range(3)], []
+
+    def interrupt(message):
+        if message[1]["step"] > 150 and not sent:
+            sent.append(os.kill(os.getpid(), signal.SIGINT))
+
+    with pytest.raises(KeyboardInterrupt):
+        as_populations(jobs, interrupt)
+    assert 150 < max(dropac.load(each.folder.path).steps for each in jobs[:2]) < 50_000
+    assert not jobs[2].folder.checkpoint.exists()
+
+
+def test_only_settings_that_shape_the_program_divide_a_population():
+    def program(**options):
+        return program_of(Config.from_options(options), RowLayout(3, 1))
+
+    assert program() == program(seed=4, noise="gaussian:1", eta=1.0, learning_rate=0.1)
+    assert len({program(), program(target="td"), program(hidden=(8,)), program(target_entropy=-1.0)}) == 4
+
+
+def own_id(report):
+    return os.getpid()
+
+
+def killed(report):
+    psutil.Process().kill()
+
+
+def test_a_process_that_dies_costs_only_its_own_job():
+    results = run_jobs([killed, killed, own_id, own_id], lambda message: None)
+    assert [type(result) for result in results] == [TrainingError, TrainingError, int, int]
