@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import dropac
 from dropac.maths.intervals import mean_interval
 from dropac.runs.parallel import run_jobs, usable_cores
 
+COMMAND = (sys.executable, "-m", "dropac")
 HERE = Path(__file__).resolve().parent
 SCRATCH = HERE.parent / "build" / "benchmarks"
 """Peers' environments and trained policies are kept here between runs."""
@@ -35,6 +37,27 @@ def interval(values, digits=0):
     """The mean ± the half-width of its 95% interval."""
     bounds = mean_interval(list(values))
     return f"{np.mean(values):.{digits}f}" + (f" ± {(bounds[1] - bounds[0]) / 2:.{digits}f}" if bounds else "")
+
+
+def ratio(ours, theirs):
+    """The medians of paired repeats, and the median and range of their ratios."""
+    ratios = np.divide(ours, theirs)
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    return f"{np.median(ours):.0f} against {np.median(theirs):.0f}: {np.median(ratios):.2f}× ({spread})"
+
+
+def steps_a_second(agent, steps):
+    started = time.perf_counter()
+    agent.learn(steps)
+    return steps / (time.perf_counter() - started)
+
+
+def wall_seconds(line, folder, cores=None, **variables):
+    """Of a whole `dropac` process, on these cores and with these environment variables."""
+    pinning = ["taskset", "-c", ",".join(map(str, cores))] if cores else []
+    started, command = time.perf_counter(), [*pinning, *COMMAND, *line.split()]
+    subprocess.run(command, check=True, capture_output=True, cwd=folder, env=os.environ | variables)
+    return time.perf_counter() - started
 
 
 def hardware():

@@ -5,10 +5,8 @@ python benchmarks/speed.py [throughput] [start] [capacity] [million]
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 import timeit
@@ -16,29 +14,16 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from harness import hardware, print_table, run_peer
+from harness import COMMAND, hardware, print_table, ratio, run_peer, steps_a_second, wall_seconds
 
 import dropac
 
 HOPPER = "Hopper-v5"
-COMMAND = str(Path(sys.executable).with_name("dropac"))
-
-
-def steps_a_second(agent, steps):
-    started = time.perf_counter()
-    agent.learn(steps)
-    return steps / (time.perf_counter() - started)
 
 
 def warmed(algo, **options):
     agent = getattr(dropac, algo)(HOPPER, device="cpu", **options)
     return agent.learn(agent.config.learning_starts + 320)
-
-
-def ratio(ours, theirs):
-    ratios = np.divide(ours, theirs)
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    return f"{np.median(ours):.0f} against {np.median(theirs):.0f}: {np.median(ratios):.2f}× ({spread})"
 
 
 def throughput(repeats):
@@ -67,12 +52,6 @@ def throughput(repeats):
     )
 
 
-def wall_seconds(line, folder, **variables):
-    started = time.perf_counter()
-    subprocess.run([COMMAND, *line.split()], check=True, capture_output=True, cwd=folder, env=os.environ | variables)
-    return time.perf_counter() - started
-
-
 def start(repeats):
     with tempfile.TemporaryDirectory() as folder:
         yield "`dropac --help`", f"{statistics.median(wall_seconds('--help', folder) for _ in range(5)):.2f} s", "0.5 s"
@@ -98,7 +77,7 @@ def million(repeats):
     """One whole run from the command line, which goes on for a fifth more once its buffer is full."""
     with tempfile.TemporaryDirectory() as folder:
         line = f"train HalfCheetah-v5 --noise gaussian:3 --steps 1200000 --json --out {folder}"
-        process = psutil.Popen([COMMAND, *line.split()], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        process = psutil.Popen([*COMMAND, *line.split()], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         timing, samples = Path(folder, "seed-0", "timing.jsonl"), []
         while process.poll() is None:
             lines = timing.read_text().splitlines()[:-1] if timing.exists() else []
