@@ -12,11 +12,12 @@ from dropac.cli.diagnose import Diagnose
 from dropac.cli.evaluate import Collect, Evaluate, Export
 from dropac.cli.ope import Ope
 from dropac.cli.output import results_only, show_warnings_plainly
+from dropac.cli.report import Report
 from dropac.cli.study import Study
 from dropac.cli.train import Resume, Train
 from dropac.errors import DropacError
 
-Command = Train | Resume | Evaluate | Export | Collect | Ope | Diagnose | Study
+Command = Train | Resume | Evaluate | Export | Collect | Ope | Diagnose | Study | Report
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -10,8 +10,10 @@ import tyro
 
 from dropac.cli.options import Switch
 from dropac.cli.output import print_result, say
+from dropac.cli.study_words import plan_in_words, result_in_words
 from dropac.errors import InputError, TrainingError
 from dropac.studies import study as files
+from dropac.studies.faults import fault_in_words
 from dropac.studies.naming import safe
 from dropac.studies.spelling import read_assignments
 
@@ -48,8 +50,6 @@ class Study:
     """Print the result as one JSON object."""
 
     def run(self, arguments: list[str]) -> None:
-        from dropac.cli.study_words import plan_in_words, result_in_words
-
         plans = self._plans()
         pending = [run for plan in plans for run in plan.runs if run.state != "finished"]
         with ExitStack() as stack:
@@ -115,15 +115,11 @@ def _outcomes(runs: "list[Run]", place: "Place") -> dict[Path, Any]:
 
 def _described(plan: "Plan", outcomes: dict[Path, Any]) -> dict[str, Any]:
     study = plan.study
-    runs = [_run_described(run, outcomes) for run in plan.runs]
-    return {"name": study.name, "title": study.title, "out": str(plan.out), "steps": study.steps, "report": None} | {
-        "runs": runs
-    }
+    described = {"name": study.name, "title": study.title, "out": str(plan.out), "steps": study.steps}
+    return described | {"report": None, "runs": [_run_described(run, outcomes) for run in plan.runs]}
 
 
 def _run_described(run: "Run", outcomes: dict[Path, Any]) -> dict[str, Any]:
-    from dropac.cli.study_words import fault_in_words
-
     path = run.job.folder.path
     described = {"path": str(path), "env": run.manifest.env, "seed": run.manifest.config.seed}
     outcome = outcomes.get(path, run.summary)

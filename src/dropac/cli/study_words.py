@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from dropac.errors import DropacError
 from dropac.studies.naming import in_words
 
 if TYPE_CHECKING:
@@ -29,12 +28,6 @@ def result_in_words(studies: Sequence[dict[str, Any]], sharded: bool) -> list[st
         lines.append(f"{study['title']}: {finished} of {len(study['runs'])} runs are finished, in {study['out']}")
         lines += [f"Report: {study['report']}"] if study["report"] else []
     return lines + ["For the report, once every shard is done, give the command again without --shard."] * sharded
-
-
-def fault_in_words(fault: Exception | None) -> str:
-    if fault is None:
-        return "Its process was told to stop."
-    return str(fault) if isinstance(fault, DropacError) else f"{type(fault).__name__}: {fault}"
 
 
 def _one_plan(plan: "Plan") -> Iterator[str]:

@@ -3,13 +3,13 @@
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import fields
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from dropac.config import Config
 from dropac.data.rows import RowLayout
+from dropac.learner.population import program_of
 from dropac.learner.targets import TARGETS
 from dropac.studies.plan import Run
 
@@ -18,9 +18,9 @@ START_SECONDS = 3.0
 EPISODE_STEPS = 1000
 """Assumed of an evaluation episode."""
 
-CPU_SHARE_OF_PEAK = 0.55
-"""The share of NumPy's rate of matrix products that the compiled update reaches."""
-CPU_STEP_SECONDS = 80e-6
+CPU_RATE_FACTOR = 1.4
+"""The update's rate of arithmetic over the probe's. Measured on an EPYC: 1.2 at 2×128 units, 1.8 at 2×256."""
+CPU_STEP_SECONDS = 130e-6
 """Acting, storing and sampling."""
 
 GPU_ENV_FACTOR = 1.5
@@ -30,11 +30,10 @@ GPU_UPDATE_SECONDS = 0.3e-3
 
 _PROBE_SIZE = 64
 """Small enough that BLAS keeps to one core, as each run does."""
-_SHARED_IN_A_PROGRAM = {"seed", "noise", "env_kwargs"}
 
 
 def seconds_on_cpu(runs: Sequence[Run], cores: int) -> float:
-    flops = CPU_SHARE_OF_PEAK * _peak_flops()
+    flops = CPU_RATE_FACTOR * _probed_flops()
     each = [
         START_SECONDS
         + _env_steps(run) * (run.task.step_seconds + CPU_STEP_SECONDS)
@@ -47,9 +46,9 @@ def seconds_on_cpu(runs: Sequence[Run], cores: int) -> float:
 def seconds_on_gpu(runs: Sequence[Run], cores: int) -> float:
     """The host steps environments while the GPU updates, so the slower of the two sets the time."""
     stepping = [_env_steps(run) * (GPU_ENV_FACTOR * run.task.step_seconds + GPU_STEP_SECONDS) for run in runs]
-    updates: dict[str, float] = defaultdict(float)
+    updates: dict[Hashable, float] = defaultdict(float)
     for run in runs:
-        program = _program(run)
+        program = program_of(run.manifest.config, run.task.layout)
         updates[program] = max(updates[program], _updates(run))
     updating = GPU_UPDATE_SECONDS * sum(updates.values())
     return START_SECONDS * len(updates) + max(sum(stepping) / cores, *stepping, updating)
@@ -59,13 +58,6 @@ def duration_in_words(seconds: float) -> str:
     units = (("days", 86_400), ("hours", 3600), ("minutes", 60))
     name, size = next((unit for unit in units if seconds >= 2 * unit[1]), ("seconds", 1))
     return f"{seconds / size:,.0f} {name}"
-
-
-def _program(run: Run) -> str:
-    """Runs share a compiled program if their shapes agree and they differ only in continuous settings."""
-    values = {field.name: getattr(run.manifest.config, field.name) for field in fields(Config)}
-    fixed = [value for name, value in values.items() if name not in _SHARED_IN_A_PROGRAM and type(value) is not float]
-    return repr((run.task.layout, fixed))
 
 
 def _env_steps(run: Run) -> float:
@@ -93,7 +85,7 @@ def _weights(sizes: Sequence[int]) -> int:
     return sum(inputs * outputs for inputs, outputs in itertools.pairwise(sizes))
 
 
-def _peak_flops() -> float:
+def _probed_flops() -> float:
     matrix, times = np.ones((_PROBE_SIZE, _PROBE_SIZE), np.float32), []
     for _ in range(1000):
         started = time.perf_counter()

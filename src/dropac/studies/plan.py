@@ -18,6 +18,7 @@ from dropac.studies.study import Combination, Study
 from dropac.studies.tasks import Task, Tasks
 
 _LEAVES_RESULTS_ALONE = ("device", "checkpoint_every", "tensorboard")
+_TAIL_BYTES = 65_536
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,10 @@ class Plan:
             manifest, task = _checked(study, combination, tasks)
             distinct.setdefault(repr(manifest), (combination, manifest, task))
         names = folder_names([combination.marks for combination, _, _ in distinct.values()])
-        runs = [
-            _run(study, out / name, seed, manifest, task)
-            for name, (_, manifest, task) in zip(names, distinct.values(), strict=True)
-            for seed in study.seeds
-        ]
+        runs = []
+        for name, (_, manifest, task) in zip(names, distinct.values(), strict=True):
+            runs += [_run(study, out / name, seed, manifest, task) for seed in study.seeds]
+            _require_like_other_seeds(out / name, study.seeds, manifest)
         return cls(study, out, runs)
 
 
@@ -119,6 +119,15 @@ def _run(study: Study, parent: Path, seed: int, manifest: Manifest, task: Task) 
     return Run(job, manifest, task, max(summary.get("steps", 0), _last_recorded_step(folder)))
 
 
+def _require_like_other_seeds(parent: Path, seeds: Sequence[int], planned: Manifest) -> None:
+    """Seeds that share a folder are read as repeats of one run, also those that this command leaves out."""
+    own = {parent / f"seed-{seed}" for seed in seeds}
+    for folder in map(RunFolder, sorted({*parent.glob("seed-*")} - own)):
+        if not _is_blank(folder):
+            seed = folder.manifest().config.seed
+            _allowed_changes(folder, replace(planned, config=replace(planned.config, seed=seed)))
+
+
 def _is_blank(folder: RunFolder) -> bool:
     """A process that is killed while it makes a run's folder leaves at most a hidden draft in it."""
     return not any(folder.path.glob("[!.]*"))
@@ -155,5 +164,8 @@ def _last_recorded_step(folder: RunFolder) -> int:
     """At or a little after the checkpoint's step, and far quicker to read."""
     with suppress(OSError, ValueError, LookupError):
         if folder.checkpoint.exists():
-            return json.loads(folder.timing.read_bytes().rsplit(b"\n", 2)[-2])["step"]
+            with folder.metrics.open("rb") as file:
+                file.seek(max(folder.metrics.stat().st_size - _TAIL_BYTES, 0))
+                # A killed run may have left half a line.
+                return json.loads(file.read().split(b"\n")[-2])["step"]
     return 0

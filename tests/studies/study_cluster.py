@@ -1,0 +1,74 @@
+"""Run by test_study_ray.py, as root of a network namespace that has only loopback.
+
+It starts a Ray, and gives the study to a second process whose working folder is a file system that no worker sees.
+"""
+
+import fcntl
+import json
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+PATIENCE_SECONDS = 300
+
+
+def only_loopback():
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "Ray must not be started on a real network"
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+
+
+def start_study(root, address):
+    script = (
+        'mount -t tmpfs none "$0/private" && cd "$0/private" && cp -r "$0"/given/. . && '
+        '"$1" -m dropac study study.toml --ray "$2" --shard 1/1 --out out --json; '
+        'code=$?; cp -r out "$0/brought-home"; exit $code'
+    )
+    command = ["unshare", "-m", "sh", "-c", script, str(root), sys.executable, address]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=(root / "errors").open("w"), text=True)
+
+
+def await_file(path, study):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not path.exists():
+        assert study.poll() is None and time.monotonic() < deadline, f"{path} never came"
+        time.sleep(0.1)
+
+
+def refusal(address):
+    from dropac.errors import InputError
+    from dropac.studies.cluster import connected
+
+    try:
+        with connected(address):
+            return ""
+    except InputError as error:
+        return str(error)
+
+
+def main(root):
+    only_loopback()
+    from dropac.studies.cluster import connected
+
+    with connected("local") as ray:
+        address = ray.get_runtime_context().gcs_address
+        study = start_study(root, address)
+        try:
+            await_file(root / "waiting", study)
+            await_file(Path(f"/proc/{study.pid}/root{root}/private/out/mine-Mine_waits/seed-0/best.safetensors"), study)
+            os.kill(int((root / "waiting").read_text()), signal.SIGKILL)
+            output = study.communicate(timeout=PATIENCE_SECONDS)[0]
+        finally:
+            study.kill()
+    result = {"address": address, "code": study.returncode, "output": output, "refusal": refusal("127.0.0.1:1")}
+    (root / "result.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
