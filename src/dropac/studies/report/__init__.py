@@ -8,8 +8,8 @@ from typing import NamedTuple
 from dropac.studies.report.files import replace_report, require_folder
 from dropac.studies.report.finding import find_runs
 from dropac.studies.report.groups import Results, gather
-from dropac.studies.report.page import page
-from dropac.studies.report.sections import cautions, overview, sections
+from dropac.studies.report.page import html_page
+from dropac.studies.report.sections import all_sections, cautions, overview
 
 __all__ = ["WrittenReport", "make_report", "write_report"]
 
@@ -37,8 +37,8 @@ def make_report(paths: Sequence[Path], out: Path, title: str) -> WrittenReport:
     for omission in unreadable:
         warnings.warn(f"{omission.reason} The report goes without it.", stacklevel=2)
     results = gather(runs, unreadable)
-    parts, summary, caveats = sections(results), overview(results), cautions(results)
+    parts, summary, caveats = all_sections(results), overview(results), cautions(results)
     files = {name: data for section in parts for name, data in section.files().items()}
-    files[_PAGE] = page(title, summary, caveats, parts)
+    files[_PAGE] = html_page(title, summary, caveats, parts)
     replace_report(out, files)
     return WrittenReport(out / _PAGE, [out / name for name in files], results, summary, caveats)

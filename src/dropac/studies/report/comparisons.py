@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dropac.studies.report.estimates import Estimate, interquartile_mean, probability_of_improvement
 from dropac.studies.report.groups import Group
 from dropac.studies.report.methods import MONITORED, Method, grouped
 from dropac.studies.report.runs import Noise
-from dropac.studies.report.statistics import Estimate, interquartile_mean, probability_of_improvement
 
 _Scores = dict[Method, dict[str, np.ndarray]]
 
@@ -109,4 +109,5 @@ def _pairs(methods: list[Method]) -> Iterator[tuple[Method, Method]]:
         elif len(family) == 1 and method != methods[0] and method.algorithm != MONITORED:
             yield method, methods[0]
         if MONITORED in families and method.algorithm != MONITORED:
-            yield method, families[MONITORED][0]
+            namesakes = [old for old in families[MONITORED] if method.algorithm.lower() in old.target.lower()]
+            yield method, (namesakes or families[MONITORED])[0]

@@ -8,11 +8,11 @@ import numpy as np
 from dropac.studies.report.content import Picture, Section, Table
 from dropac.studies.report.curves import BINS, Clock, group_curve, stray_curves
 from dropac.studies.report.drawing import Palette, rendered
+from dropac.studies.report.estimates import mean
 from dropac.studies.report.figures import Line, line_figure
 from dropac.studies.report.groups import Group, Results
 from dropac.studies.report.methods import grouped
 from dropac.studies.report.runs import Noise
-from dropac.studies.report.statistics import mean
 
 _TIME_UNITS = (("hours", 3600), ("minutes", 60))
 
@@ -20,7 +20,8 @@ _TIME_UNITS = (("hours", 3600), ("minutes", 60))
 def against_steps(results: Results, palette: Palette) -> Section:
     words = (
         f"The return of training episodes, without the added noise, averaged in {BINS} bins; for a run from a log, "
-        "that of its evaluations. A line is the mean over seeds and its band is Student's 95% interval."
+        "whose steps are updates, that of its evaluations. A line is the mean over seeds and its band is "
+        "Student's 95% interval."
     )
     if not all(run.finished for run in results.runs):
         words += (

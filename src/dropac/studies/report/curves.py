@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from dropac.studies.report.estimates import Estimate, mean
 from dropac.studies.report.groups import Group
 from dropac.studies.report.runs import Run
-from dropac.studies.report.statistics import Estimate, mean
 
 Clock = Literal["steps", "seconds"]
 BINS = 50

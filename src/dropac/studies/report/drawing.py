@@ -1,11 +1,11 @@
 """What all figures share: their style, their colours, a grid of panels and the two file formats."""
 
 import io
+import math
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import matplotlib.style
 from matplotlib.axes import Axes
@@ -14,15 +14,18 @@ from matplotlib.lines import Line2D
 
 from dropac.studies.report.methods import Method, grouped
 
-GREY = "#b4b4b4"
+GREY = "#a6a6a6"
 DPI = 120
 # Okabe and Ito's colours, which colour-blind readers can tell apart, with violet in place of their faint yellow.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#222222")
-_MOST_COLUMNS = 4
+_WIDTHS = (6.0, 8.4, 9.6, 12.4)
+"""Inches, by the number of columns."""
 _STYLE = {
     # Names are the user's, and a dollar sign in one is a dollar sign.
     "text.parse_math": False,
     "font.size": 9,
+    "figure.constrained_layout.h_pad": 0.07,
+    "figure.constrained_layout.w_pad": 0.07,
     "axes.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -51,15 +54,15 @@ class Palette:
 
     def add_legend(self, figure: Figure, methods: Sequence[Method]) -> None:
         present = {method.variant for method in methods}
-        entries = {fitted(variant, 48): colour for variant, colour in self.colours.items() if variant in present}
+        entries = [(fitted(variant, 56), colour) for variant, colour in self.colours.items() if variant in present]
         if others := len(present - self.colours.keys()):
-            entries[f"{others} more"] = GREY
-        widest = max(len(line) for label in entries for line in label.split("\n"))
-        columns = max(1, int(figure.get_figwidth() / (0.075 * widest + 0.65)))
-        lines = -(-len(entries) // columns) * max(label.count("\n") + 1 for label in entries)
-        figure.set_figheight(figure.get_figheight() + 0.2 * lines)
-        handles = [Line2D([], [], color=colour, linewidth=2.5) for colour in entries.values()]
-        figure.legend(handles, list(entries), loc="outside lower center", ncols=columns)
+            entries.append((f"{others} more", GREY))
+        labels = [label for label, _ in entries]
+        width, height = extent(labels)
+        columns = max(1, int(figure.get_figwidth() / (width + 0.65)))
+        figure.set_figheight(figure.get_figheight() + height * math.ceil(len(labels) / columns))
+        handles = [Line2D([], [], color=colour, linewidth=2.5) for _, colour in entries]
+        figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 
 
 @contextmanager
@@ -70,15 +73,13 @@ def report_style() -> Iterator[None]:
         yield
 
 
-def panel_grid(
-    rows: int, columns: int, row_height: float, margin: float = 0.0, **sharing: Any
-) -> tuple[Figure, list[list[Axes]]]:
+def panel_grid(rows: int, columns: int, row_height: float, margin: float = 0.0) -> tuple[Figure, list[list[Axes]]]:
     """Axes by row and column. Columns that would not fit go on below. `margin` is inches for the rows' labels."""
-    blocks = -(-columns // _MOST_COLUMNS)
-    across = -(-columns // blocks)
-    size = (margin + max(3.2 * across, 5.5), row_height * rows * blocks + 0.4)
+    blocks = math.ceil(columns / len(_WIDTHS))
+    across = math.ceil(columns / blocks)
+    size = (margin + _WIDTHS[across - 1], row_height * rows * blocks + 0.4)
     figure = Figure(figsize=size, dpi=DPI, layout="constrained")
-    cells = figure.subplots(rows * blocks, across, squeeze=False, **sharing)
+    cells = figure.subplots(rows * blocks, across, squeeze=False)
     wrapped = [[axes for block in cells[row::rows] for axes in block] for row in range(rows)]
     for row in wrapped:
         for spare in row[columns:]:
@@ -95,6 +96,12 @@ def fitted(name: str, width: int) -> str:
     """On at most three lines, and without what a font cannot be asked for."""
     printable = "".join(letter if letter.isprintable() else " " for letter in name)
     return textwrap.fill(printable, width, max_lines=3, placeholder="…", break_on_hyphens=False)
+
+
+def extent(labels: Sequence[str]) -> tuple[float, float]:
+    """About the inches of width and of height in which any one of the labels fits."""
+    split = [label.split("\n") for label in labels]
+    return 0.07 * max(len(line) for lines in split for line in lines), 0.08 + 0.14 * max(map(len, split))
 
 
 def rendered(figure: Figure) -> tuple[bytes, bytes]:

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from dropac.studies.report.drawing import GREY, Palette, fitted, is_leftmost, panel_grid
+from dropac.studies.report.drawing import GREY, Palette, extent, fitted, is_leftmost, panel_grid
+from dropac.studies.report.estimates import Estimate
 from dropac.studies.report.methods import MONITORED, Method
-from dropac.studies.report.statistics import Estimate
 
 
 class Line(NamedTuple):
@@ -40,16 +40,16 @@ def line_figure(
     """A row for each algorithm and a column for each task. Monitor files name no algorithm, so they join every row."""
     tasks = sorted({line.task for line in lines})
     algorithms = sorted({line.method.algorithm for line in lines} - {MONITORED}) or [MONITORED]
-    figure, grid = panel_grid(len(algorithms), len(tasks), 2.3 if len(algorithms) > 1 else 2.9)
+    figure, grid = panel_grid(len(algorithms), len(tasks), 2.3 if len(algorithms) > 1 else 3.2)
     for algorithm, row in zip(algorithms, grid, strict=True):
         for task, axes, top in zip(tasks, row, grid[0], strict=True):
             if axes is not top:
                 axes.sharex(top)
                 axes.sharey(top)
             own = [line for line in lines if line.task == task and line.method.algorithm in (algorithm, MONITORED)]
-            for line in own:
-                (_draw_levels if at_levels else _draw_curve)(axes, line, palette(line.method))
-            axes.set_title(fitted(f"{algorithm} on {task}", 36))
+            (_draw_levels if at_levels else _draw_curves)(axes, own, palette)
+            only_monitors = own and all(line.method.algorithm == MONITORED for line in own)
+            axes.set_title(fitted(task if only_monitors else f"{algorithm} on {task}", 36))
             axes.set(xlabel=labels[0] if row is grid[-1] else "", ylabel=labels[1] if is_leftmost(axes) else "")
             _mark_axes(axes, not own, sorted({x for line in lines for x in line.at}) if at_levels else None)
     figure.suptitle(fitted(title, 60), fontweight="bold")
@@ -63,10 +63,9 @@ def mark_figure(
     """Every panel has the same lines, one for each label, so that they can be read across."""
     marks = sorted((mark for row in rows for panel in row for mark in panel.marks), key=lambda mark: mark.method.order)
     places = {label: at for at, label in enumerate(dict.fromkeys(mark.label for mark in marks))}
-    names = [fitted(label, 52) for label in places]
-    height = len(names) * (0.09 + 0.14 * max(name.count("\n") + 1 for name in names)) + 0.85
-    margin = 0.07 * max(len(line) for name in names for line in name.split("\n"))
-    figure, grid = panel_grid(len(rows), len(rows[0]), height, margin)
+    names = [fitted(label, 64) for label in places]
+    margin, spacing = extent(names)
+    figure, grid = panel_grid(len(rows), len(rows[0]), len(names) * spacing + 0.9, margin)
     for panels, row in zip(rows, grid, strict=True):
         for panel, axes, top in zip(panels, row, grid[0], strict=True):
             if axes is not (leader := grid[0][0] if same_scale else top):
@@ -86,22 +85,31 @@ def _arrays(points: Sequence[Estimate]) -> np.ndarray:
     return np.array(points, float).T
 
 
-def _draw_curve(axes: Axes, line: Line, colour: str) -> None:
-    values, lows, highs = _arrays(line.points)
-    if line.stray or colour == GREY:
-        axes.plot(line.at, values, ":" if line.stray else "-", color=colour, linewidth=0.8, zorder=1)
-        return
-    axes.plot(line.at, values, color=colour, linewidth=1.5, marker="o" if len(values) == 1 else "", markersize=4)
-    axes.fill_between(line.at, lows, highs, color=colour, alpha=0.16, linewidth=0)
+def _draw_curves(axes: Axes, lines: Sequence[Line], palette: Palette) -> None:
+    for line in lines:
+        colour, (values, lows, highs) = palette(line.method), _arrays(line.points)
+        if line.stray or colour == GREY:
+            axes.plot(line.at, values, ":" if line.stray else "-", color=colour, linewidth=1, zorder=1)
+        else:
+            axes.plot(line.at, values, "o" if len(values) == 1 else "-", color=colour, linewidth=1.5, markersize=4)
+            axes.fill_between(line.at, lows, highs, color=colour, alpha=0.16, linewidth=0)
+    means = [point.value for line in lines for point in line.points]
+    # The bands of two or three seeds can be so wide as to flatten the lines. Those run off the panel.
+    if means and (reach := np.ptp(means) / 2):
+        axes.dataLim.intervaly = np.clip(axes.dataLim.intervaly, min(means) - reach, max(means) + reach)
 
 
-def _draw_levels(axes: Axes, line: Line, colour: str) -> None:
-    values, lows, highs = _arrays(line.points)
-    if colour == GREY:
-        axes.plot(line.at, values, ".-", color=colour, linewidth=0.8, zorder=1)
-        return
-    errors = [values - lows, highs - values]
-    axes.errorbar(line.at, values, errors, fmt="o-", color=colour, markersize=4, elinewidth=0.8, capsize=3)
+def _draw_levels(axes: Axes, lines: Sequence[Line], palette: Palette) -> None:
+    coloured = [line for line in lines if palette(line.method) != GREY]
+    for line in lines:
+        if palette(line.method) == GREY:
+            axes.plot(line.at, _arrays(line.points)[0], ".-", color=GREY, linewidth=1, zorder=1)
+    for place, line in enumerate(coloured):
+        values, lows, highs = _arrays(line.points)
+        # Side by side, or the intervals at one level would hide each other.
+        shift = (place - (len(coloured) - 1) / 2) * 0.015 * max(each.at.max() for each in lines)
+        errors = [values - lows, highs - values]
+        axes.errorbar(line.at + shift, values, errors, fmt="o-", color=palette(line.method), markersize=4, elinewidth=1)
 
 
 def _mark_axes(axes: Axes, empty: bool, levels: Sequence[float] | None) -> None:

@@ -50,7 +50,7 @@ def _run(folder: RunFolder) -> Run:
         finished=finished,
         steps=steps,
         returns=returns,
-        seconds=np.interp(steps, [0, *clock], [0, *clock.values()]) if clock else None,
+        seconds=np.asarray(np.interp(steps, [0, *clock], [0, *clock.values()])) if clock else None,
         evaluation=evaluation,
     )
 

@@ -49,7 +49,7 @@ def gather(runs: Sequence[Run], unreadable: Sequence[Omission]) -> Results:
     kind = _score_kind([run for run in kept if run.finished])
     groups = []
     for (task, noise, method), seeds in grouped(kept, lambda run: (run.task, run.noise, methods[run])).items():
-        seeds.sort(key=lambda run: run.seed)
+        seeds.sort(key=lambda run: (run.seed if run.manifest else 0, run.path))
         scores = {run: run.evaluation if kind == "evaluation" else run.last_fifth for run in seeds if run.finished}
         scored = {run: score for run, score in scores.items() if score is not None}
         omissions += [Omission(run.path, _why_unscored(run)) for run in seeds if run not in scored]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from statistics import multimode
 from typing import Any, TypeVar
 
 from dropac.config import Config
@@ -81,7 +82,7 @@ def _by_settings(manifests: dict[Run, Manifest]) -> tuple[dict[Run, Method], lis
         # No manifest says whether the actions are discrete, but that holds for a whole task or for none of it.
         readings = [{run: _chosen(manifests[run], discrete) for run in runs} for discrete in (False, True)]
         chosen |= min(readings, key=lambda reading: sum(map(len, reading.values())))
-    values = [vars(manifest.config) | vars(manifest) for manifest in manifests.values()]
+    values = [vars(manifest.config) | _flags(manifest) for manifest in manifests.values()]
     names = {name for settings in chosen.values() for name in settings}
     varied = {name for name in names if len({spelled(each[name]) for each in values}) > 1}
     methods = {
@@ -101,16 +102,21 @@ def _chosen(manifest: Manifest, discrete: bool) -> dict[str, str]:
     config = manifest.config
     kind = (config.algo, config.preset, config.target, discrete and config.algo == "energy", manifest.from_log)
     implied = vars(_implied(*kind)) | {"batch_size": _implied(*kind, window=config.window).batch_size}
-    flags = {
-        "preset": config.preset != "default" and config.preset,
-        "from_log": manifest.from_log and "from a log",
-        "offline": manifest.from_log and not manifest.offline and "then online",
-        "warmup_policy": manifest.warmup_policy and "warm-up policy",
-    }
-    return {name: words for name, words in flags.items() if words} | {
+    return {name: words for name, words in _flags(manifest).items() if words} | {
         name: f"{name}={spelled(value)}"
         for name, value in vars(config).items()
         if name not in _NOT_OF_THE_METHOD and value != implied[name]
+    }
+
+
+def _flags(manifest: Manifest) -> dict[str, str]:
+    """What a label says in plain words. Empty where it does not apply."""
+    preset = manifest.config.preset
+    return {
+        "preset": "" if preset == "default" else f"{preset} preset",
+        "from_log": "from a log" if manifest.from_log else "",
+        "offline": "then online" if manifest.from_log and not manifest.offline else "",
+        "warmup_policy": "warm-up policy" if manifest.warmup_policy else "",
     }
 
 
@@ -120,20 +126,19 @@ def _implied(algo: str, preset: str, target: str, discrete: bool, from_log: bool
 
 
 def _length_details(runs: Sequence[Run]) -> dict[Run, str]:
-    """Where a task's runs differ in length, each length is a method of its own."""
-    details = {}
+    """A length other than the one that is usual for its task makes a method of its own."""
+    details: dict[Run, str] = {}
     for same_task in grouped((run for run in runs if run.length), lambda run: run.task).values():
         lengths = _nominal_lengths(same_task)
-        for rivals in grouped(same_task, lambda run: run.noise).values():
-            if len({lengths[run] for run in rivals}) > 1:
-                details |= {run: f"{lengths[run]:,} steps" for run in rivals}
+        usual = max(multimode(lengths.values()))
+        details |= {run: f"{length:,} steps" for run, length in lengths.items() if length != usual}
     return details
 
 
 def _nominal_lengths(runs: Sequence[Run]) -> dict[Run, int]:
     """A monitor file ends with its last whole episode, so it takes a length that is near its own."""
     lengths = {run: run.length for run in runs if run.manifest}
-    for run in sorted(set(runs) - set(lengths), key=lambda run: -run.length):
+    for run in sorted((run for run in runs if not run.manifest), key=lambda run: -run.length):
         nearest = min(lengths.values(), key=lambda length: abs(length - run.length), default=run.length)
         near = abs(nearest - run.length) <= max(run.slack, _LENGTH_TOLERANCE * nearest)
         lengths[run] = nearest if near else run.length
@@ -142,7 +147,7 @@ def _nominal_lengths(runs: Sequence[Run]) -> dict[Run, int]:
 
 def _folder_details(methods: dict[Run, Method]) -> dict[Run, str]:
     """Runs that rest on code or data which no manifest names are pooled only within their --out."""
-    details = {}
+    details: dict[Run, str] = {}
     opaque = [run for run in methods if run.manifest and _is_opaque(run, run.manifest)]
     for alike in grouped(opaque, lambda run: (run.task, run.noise, methods[run])).values():
         folders = short_names(run.path.resolve().parent for run in alike)

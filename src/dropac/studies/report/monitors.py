@@ -5,6 +5,7 @@ They name neither algorithm nor seed, so their paths must say which runs belong 
 
 import json
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import islice
@@ -29,6 +30,7 @@ _HEAD_LINES = 50
 # A spreadsheet splits the first line's JSON into cells and doubles its quotes, so each field is sought alone.
 _START = re.compile(r't_start"+\s*:\s*(\d+(?:\.\d+)?)', re.IGNORECASE)
 _ENV = re.compile(r'env_id"+\s*:\s*"+((?:[^"\\\n]|\\["\\/bfnrt]|\\u[0-9a-f]{4})+)"', re.IGNORECASE)
+_VERSIONED_ID = re.compile(r"(?<![A-Za-z0-9])[A-Z][A-Za-z0-9]*-v\d+")
 _SEED = re.compile(r"(?:^|[-_. ])(?:seed|run)[-_=. ]?\d+(?=$|[-_. ])|^\d+$", re.IGNORECASE)
 _NUMBERED_ALGORITHM = re.compile(r"^(a2c|crossq|ddpg|dqn|ppo|sac|td3|tqc|trpo)[-_]\d+$", re.IGNORECASE)
 
@@ -57,11 +59,16 @@ def read_monitors(connection: Connection, paths: Sequence[Path]) -> list[Run]:
     """Files of one environment that were written at the same time are one run."""
     runs: list[list[_File]] = []
     for file in sorted((_read(connection, path) for path in paths), key=lambda file: (file.env, file.start)):
-        if runs and file.env == runs[-1][0].env and file.start < runs[-1][0].ends.max(initial=runs[-1][0].start):
+        if runs and _overlaps(runs[-1], file):
             runs[-1].append(file)
         else:
             runs.append([file])
     return [_merged(files) for files in runs]
+
+
+def _overlaps(earlier: Sequence[_File], file: _File) -> bool:
+    ends = np.concatenate([each.ends for each in earlier])
+    return file.env == earlier[0].env and (not len(ends) or file.start < ends.max())
 
 
 def _read(connection: Connection, path: Path) -> _File:
@@ -74,17 +81,19 @@ def _read(connection: Connection, path: Path) -> _File:
     except (OSError, duckdb.Error) as error:
         reason = str(error).splitlines()[0].rstrip(". ")
         raise InputError(f"Cannot read the monitor file {path}: {reason}. Use the file as it was written.") from error
-    return _File(path, env, start, returns, lengths, start + seconds)
+    # `VecMonitor` records no id, but the path often holds it.
+    named = _VERSIONED_ID.findall(path.absolute().as_posix())
+    return _File(path, env or (named[-1] if named else UNNAMED), start, returns, lengths, start + seconds)
 
 
-def _header(path: Path) -> tuple[str, float]:
+def _header(path: Path) -> tuple[str | None, float]:
     with path.open(encoding="utf-8") as file:
         head = "".join(islice(file, _HEAD_LINES))
     start, env = _START.search(head), _ENV.search(head)
     if start is None:
         raise InputError('It lacks the first line, #{"t_start": ..., "env_id": ...}. Put that line back.')
     name = json.loads(f'"{env[1]}"', strict=False) if env else "None"
-    return UNNAMED if name == "None" else name, float(start[1])
+    return None if name == "None" else name, float(start[1])
 
 
 def _columns(table: Table) -> list[np.ndarray]:
@@ -116,7 +125,7 @@ def _merged(files: list[_File]) -> Run:
         task=first.env,
         noise=Noise(),
         source=_method_path(first, named=len(files) == 1),
-        seed=first.start,
+        seed=zlib.crc32(np.sort(returns).tobytes()) if len(set(returns)) > 2 else first.start,
         length=reached,
         reached=reached,
         finished=reached > 0,

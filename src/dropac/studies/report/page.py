@@ -18,7 +18,7 @@ class _Markup(str):
     """Text that is HTML already."""
 
 
-def page(title: str, overview: str, cautions: Sequence[str], sections: Sequence[Section]) -> bytes:
+def html_page(title: str, overview: str, cautions: Sequence[str], sections: Sequence[Section]) -> bytes:
     numbers = itertools.count(1)
     links = [_tag("a", section.heading, href=f"#{_anchor(section)}") for section in sections]
     body = [
@@ -90,4 +90,10 @@ def _shown(cell: Cell) -> str:
         return cell
     if isinstance(cell, int) or abs(cell) >= 1000:
         return f"{cell:,.0f}"
-    return f"{cell:.1f}" if abs(cell) >= 10 else f"{cell:.3f}" if abs(cell) >= 0.01 or not cell else f"{cell:.2g}"
+    return (
+        f"{cell:.1f}"
+        if abs(cell) >= 10
+        else f"{cell:z.3f}"
+        if abs(cell) >= 0.01 or abs(cell) < 1e-12
+        else f"{cell:.2g}"
+    )

@@ -44,7 +44,7 @@ class Run:
     source: Manifest | Path
     """A dropac run's manifest. For monitor files, the path that the seeds of their method share."""
     seed: int | float
-    """Monitor files record none, so the time of their start tells them apart."""
+    """Monitor files record none. Their returns stand in or, if too uniform to tell runs apart, their start."""
     length: int
     """The step that it was meant to reach."""
     reached: int

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dropac.studies.report.comparisons import aggregates, improvements, ranked, scales
 from dropac.studies.report.content import Cell, Picture, Section, Table
 from dropac.studies.report.drawing import Palette, rendered
+from dropac.studies.report.estimates import mean
 from dropac.studies.report.figures import Mark, Panel, mark_figure
 from dropac.studies.report.groups import Group, Results
 from dropac.studies.report.methods import Method, grouped
 from dropac.studies.report.runs import Noise
-from dropac.studies.report.statistics import mean
 
 _MOST_METHODS = 20
 
@@ -48,9 +48,9 @@ def probabilities(results: Results, palette: Palette) -> Section:
     marks = [(row.noise, Mark(f"{row.method} > {row.baseline}", row.method, row.estimate)) for row in found]
     words = (
         "The chance that a run of the method ends above a run of the baseline, averaged over the tasks that both "
-        "have. An interval that holds 0.5 shows no difference. The baseline is the same method with the td target, "
-        "or else the algorithm's plainest. The 95% intervals are score intervals for the Mann–Whitney statistic, "
-        "with no correction for the number of comparisons."
+        "have. An interval that holds 0.5 leaves open which is better. The baseline is the same method with the td "
+        "target, or else the algorithm's plainest. The 95% intervals are score intervals for the Mann–Whitney "
+        "statistic, with no correction for the number of comparisons."
     )
     rows = [(str(row.noise), str(row.method), str(row.baseline), *row.estimate, "; ".join(row.tasks)) for row in found]
     table = Table("improvement", ("noise", "method", "baseline", "probability", "low", "high", "tasks"), rows)

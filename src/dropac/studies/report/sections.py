@@ -8,7 +8,7 @@ from dropac.studies.report.groups import Results
 from dropac.studies.report.runs import UNNAMED
 from dropac.studies.report.score_sections import interquartile_means, probabilities, spread
 
-SCORE_WORDS = {
+_SCORE_WORDS = {
     "evaluation": "The final score is the mean return of a run's deterministic evaluation after training.",
     "training": (
         "The final score is the mean return over the last fifth of a run's curve, for every run, because not all "
@@ -17,7 +17,7 @@ SCORE_WORDS = {
 }
 
 
-def sections(results: Results) -> list[Section]:
+def all_sections(results: Results) -> list[Section]:
     """The learning curves come first, so that Figure N is that of the Nth noise setting."""
     palette = Palette([group.method for group in results.groups], ranked(results.scored_groups))
     on_scores = [against_noise, interquartile_means, probabilities, spread] if results.scored_groups else []
@@ -29,12 +29,14 @@ def sections(results: Results) -> list[Section]:
 def overview(results: Results) -> str:
     groups = results.groups
     counts = [
-        counted(len({getattr(group, name) for group in groups}), noun)
+        _counted(len({getattr(group, name) for group in groups}), noun)
         for name, noun in (("method", "method"), ("task", "task"), ("noise", "noise setting"))
     ]
-    words = f"{counted(len(results.runs), 'run')}: {', '.join(counts)}. {SCORE_WORDS[results.score_kind]}"
+    words = f"{_counted(len(results.runs), 'run')}: {', '.join(counts)}."
+    if results.scored_groups:
+        words += f" {_SCORE_WORDS[results.score_kind]}"
     if results.shared_settings:
-        words += f" Every dropac run has: {', '.join(results.shared_settings)}."
+        words += f" Common to all dropac runs: {', '.join(results.shared_settings)}."
     return words
 
 
@@ -42,21 +44,17 @@ def cautions(results: Results) -> list[str]:
     """What a reader must know before trusting the figures."""
     groups, runs = results.groups, results.runs
     unscored, single = len(results.omissions), sum(len(group.scored) == 1 for group in groups)
-    lengths = {(group.task, run.length) for group in groups for run in group.runs if run.manifest}
     found = {
-        f"No score is counted for {counted(unscored, 'run')}, listed under “Runs without a score”.": unscored,
+        f"No score is counted for {_counted(unscored, 'run')}, listed under “Runs without a score”.": unscored,
         "Scores are those of the runs that finished. If a method's other runs diverged, its score flatters it.": any(
             not run.finished for run in runs
         ),
-        f"There is a single scored seed, and so no interval, in {single} of {counted(len(groups), 'group')}.": single,
-        "Runs of one task differ in length. Each length is scored apart, at its own end.": (
-            len(lengths) > len({task for task, _ in lengths})
-            or any(detail.endswith(" steps") for group in groups for detail in group.method.details)
-        ),
+        f"There is a single scored seed, and so no interval, in {single} of {_counted(len(groups), 'group')}.": single,
+        "Runs of one task differ in length. Those of an unusual length are labelled with it, and scored apart at their "
+        "own end.": any(detail.endswith(" steps") for group in groups for detail in group.method.details),
         "Monitor files (SB3) record no settings, no noise and no planned length. Their paths say which are seeds of "
-        "one method; they are shown under no noise, and their returns are whatever the Monitor saw.": any(
-            run.manifest is None for run in runs
-        ),
+        "one method, and numbered files that were written together are one run. They are shown under no noise, and "
+        "their returns are whatever the Monitor saw.": any(run.manifest is None for run in runs),
         "Runs that record no environment's id are shown as one task. Compare them only if they share it.": any(
             run.task.startswith(UNNAMED) for run in runs
         ),
@@ -64,7 +62,7 @@ def cautions(results: Results) -> list[str]:
     return [words for words, applies in found.items() if applies]
 
 
-def counted(count: int, noun: str) -> str:
+def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
