@@ -133,5 +133,7 @@ def _run_described(run: "Run", outcomes: dict[Path, Any]) -> dict[str, Any]:
 def _report(study: dict[str, Any]) -> str | None:
     from dropac.studies.report import write_report
 
-    finished = [Path(run["path"]) for run in study["runs"] if run["state"] == "finished"]
-    return str(write_report(finished, Path(study["out"], "report"), study["title"])) if finished else None
+    if not any(run["state"] == "finished" for run in study["runs"]):
+        return None
+    # Failed runs too: the report says that the others then flatter their method.
+    return str(write_report([Path(run["path"]) for run in study["runs"]], Path(study["out"], "report"), study["title"]))

@@ -56,7 +56,7 @@ class Population:
     def __init__(self, configs: Sequence[Config], layout: RowLayout, capacity: int, device: Any) -> None:
         self.members, self.device, self.learner = len(configs), device, Learner.of(configs[0], layout)
         values = {name: [getattr(config, name) for config in configs] for name in _CONTINUOUS}
-        self._settings = {name: np.float32(each) for name, each in values.items() if len(set(each)) > 1}
+        self._settings = {name: np.array(each, np.float32) for name, each in values.items() if len(set(each)) > 1}
         self._rows_shape = (self.members, capacity, layout.width)
         statistics = Scales(Normaliser.identity(layout.features), *np.ones(4, np.float32))
         self.inputs, self._state = (

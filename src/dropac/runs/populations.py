@@ -96,7 +96,8 @@ def _waves(members: Sequence[Member], device: Any) -> Iterator[list[Member]]:
 
 
 def _finish_wave(wave: list[Member], device: Any, on_progress: Callable[[Any], Any]) -> dict[int, Outcome]:
-    groups, seated, servers = grouped(wave), [], []
+    groups, served = grouped(wave), []
+    seated: list[tuple[Member, Seat]] = []
     with ThreadPoolExecutor(len(groups)) as threads:
 
         def leave_seats_to_members() -> None:
@@ -107,7 +108,7 @@ def _finish_wave(wave: list[Member], device: Any, on_progress: Callable[[Any], A
             for group in groups:
                 seats, server = _seated(group, device)
                 seated += zip(group, seats, strict=True)
-                servers.append(threads.submit(server))
+                served.append(threads.submit(server))
             # One core is left to feed the device.
             count = min(len(wave), max(len(usable_cores()) - 1, 1))
             crews = [seated[first::count] for first in range(count)]
@@ -119,8 +120,8 @@ def _finish_wave(wave: list[Member], device: Any, on_progress: Callable[[Any], A
         for crew, result in zip(crews, results, strict=True)
         for place, (member, _) in enumerate(crew)
     }
-    for group, server in zip(groups, servers, strict=True):
-        if isinstance(fault := server.exception(), Exception):
+    for group, future in zip(groups, served, strict=True):
+        if isinstance(fault := future.exception(), Exception):
             outcomes |= {member.number: fault for member in group if isinstance(outcomes[member.number], Exception)}
     return outcomes
 

@@ -32,6 +32,7 @@ class SharedTree:
     """A tree of arrays that a process shares with those it starts."""
 
     def __init__(self, like: Any) -> None:
+        self._structure: Any
         leaves, self._structure = jax.tree.flatten(like)
         self._leaves = [((_SLOTS, *leaf.shape), np.dtype(leaf.dtype)) for leaf in leaves]
         sizes = (math.ceil(math.prod(shape) * dtype.itemsize / _ALIGNMENT) for shape, dtype in self._leaves)
@@ -132,7 +133,8 @@ def serve(population: Population, pipes: Sequence[Connection], inputs: SharedTre
 def _gather(population: Population, seated: dict[Any, int]) -> dict[int, Any]:
     requests, awaited = {}, set(seated)
     while awaited:
-        for pipe in wait(awaited):
+        ready: list[Any] = wait(awaited)
+        for pipe in ready:
             try:
                 if (request := pipe.recv()) is None:
                     pipe.send(population.state_of(seated[pipe]))
