@@ -33,20 +33,20 @@ def clean_score(model, env, seed):
     return total / EPISODES
 
 
-def curve(learner, env, std, seed, steps, every, launched, options=None, most_seconds=float("inf")):
+def curve(learner, env, std, seed, steps, every, launched):
     library, algo = learner.split(".")
     rng, training = np.random.default_rng(seed), gym.make(env)
     if std:
         training = gym.wrappers.TransformReward(training, lambda reward: reward + std * rng.normal())
-    model = getattr(importlib.import_module(library), algo)("MlpPolicy", training, seed=seed, **options or {})
+    model = getattr(importlib.import_module(library), algo)("MlpPolicy", training, seed=seed)
     points, scoring = [], 0.0
     for step in range(every, steps + 1, every):
         model.learn(every, reset_num_timesteps=False)
+        # Both libraries update in the background, and acting waits for that to end.
+        model.predict(training.observation_space.sample())
         paused = time.time()
         points.append({"step": step, "seconds": paused - launched - scoring, "score": clean_score(model, env, seed)})
         scoring += time.time() - paused
-        if points[-1]["seconds"] > most_seconds:
-            break
     return points
 
 

@@ -1,11 +1,10 @@
 """Speed and memory, with the peer timed in the same run. Run it on an idle machine.
 
-python benchmarks/speed.py [throughput] [start] [capacity] [million]
+python benchmarks/speed.py [throughput] [rltools] [demo] [capacity] [million]
 """
 
 import argparse
 import json
-import statistics
 import subprocess
 import tempfile
 import time
@@ -39,7 +38,7 @@ def throughput(repeats):
             ours[target].append(steps_a_second(agents[target], 6400))
     sbx = {algo: [run["steps_a_second"] for run in runs] for algo, runs in peer.items()}
     for algo in sbx:
-        yield f"textbook {algo} against SBX, steps a second", ratio(ours[algo], sbx[algo]), "1.5×"
+        yield f"textbook {algo} against SBX, steps a second", ratio(ours[algo], sbx[algo]), "1.8×"
     yield "default SAC against SBX's, steps a second", ratio(ours["dr"], sbx["SAC"]), "4×"
     yield "default SAC, `dr` against `td`, steps a second", ratio(ours["dr"], ours["td"]), "0.7×"
     agent, observation = agents["SAC"], np.ones(11)
@@ -52,19 +51,21 @@ def throughput(repeats):
     )
 
 
-def start(repeats):
+def rltools(repeats):
+    """At RLtools' own defaults: 2×64 units, batch 100, and every network updated at every step."""
+    agent = dropac.SAC("Pendulum-v1", preset="textbook", hidden=(64, 64), batch_size=100, device="cpu").learn(500)
+    speeds = [
+        (steps_a_second(agent, 8000), run_peer("rltools", "rltools_sac", warm=500, steps=8000)["steps_a_second"])
+        for _ in range(repeats)
+    ]
+    yield "small SAC on Pendulum against RLtools, steps a second", ratio(*np.transpose(speeds)), "1×"
+
+
+def demo(repeats):
     with tempfile.TemporaryDirectory() as folder:
-        yield "`dropac --help`", f"{statistics.median(wall_seconds('--help', folder) for _ in range(5)):.2f} s", "0.5 s"
-        demo = "train Pendulum-v1 --noise gaussian:3 --steps 15000 --eval-every 2500"
-        cold, warm = (wall_seconds(demo, folder, XDG_CACHE_HOME=folder) for _ in range(2))
+        line = "train Pendulum-v1 --noise gaussian:3 --steps 15000 --eval-every 2500"
+        cold, warm = (wall_seconds(line, folder, XDG_CACHE_HOME=folder) for _ in range(2))
         yield "the demo, with a cold and a warm cache", f"{cold:.0f} s, {warm:.0f} s", "60 s"
-        seconds = wall_seconds(f"train {HOPPER} --steps 20000 --out run", folder)
-        yield "`dropac train Hopper-v5 --steps 20000`", f"{seconds:.0f} s", ""
-        yield (
-            "`dropac diagnose` on that run",
-            f"{wall_seconds('diagnose run', folder, XDG_CACHE_HOME=folder):.0f} s",
-            "120 s",
-        )
 
 
 def capacity(repeats):
@@ -93,7 +94,7 @@ def million(repeats):
 
 
 def main():
-    parts = {part.__name__: part for part in (throughput, start, capacity, million)}
+    parts = {part.__name__: part for part in (throughput, rltools, demo, capacity, million)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--repeats", type=int, default=5)

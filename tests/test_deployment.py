@@ -136,6 +136,6 @@ def test_damaged_and_foreign_files_are_named(tmp_path, monkeypatch):
 def test_a_file_from_a_newer_release_is_named(tmp_path):
     with safe_open(FIXTURE / "seed-0" / "policy.safetensors", "numpy") as file:
         header = json.loads(file.metadata()["dropac"])
-    save_file({}, tmp_path / "new.safetensors", {"dropac": json.dumps(header | {"format_version": 2})})
-    with pytest.raises(dropac.DropacError, match=r"newer release.*version 2.*Upgrade"):
+    save_file({}, tmp_path / "new.safetensors", {"dropac": json.dumps(header | {"format_version": 99})})
+    with pytest.raises(dropac.DropacError, match=r"newer release.*version 99.*Upgrade"):
         dropac.load(tmp_path / "new.safetensors")

@@ -55,11 +55,12 @@ def numeric_gradient(loss, params):
     return jax.tree.map(of_leaf, params)
 
 
-def assert_adam_step(before, after, gradient, rate):
+def assert_adam_step(before, after, gradient, rate, decay=0):
     """Adam's first moment is a tenth of its first gradient, and its first step is that gradient's sign."""
     for old, new, moment, g in zip(*map(jax.tree.leaves, (before, after.params, after.adam.mu, gradient)), strict=True):
         np.testing.assert_allclose(moment, g / 10, rtol=2e-3, atol=2e-6)
-        np.testing.assert_allclose(np.where(abs(g) > 1e-4, new - old + rate * np.sign(g), 0), 0, atol=1e-6)
+        expected = (old - rate * np.sign(g)) * (1 - rate * decay * (np.ndim(old) == 2))
+        np.testing.assert_allclose(np.where(abs(g) > 1e-4, new - expected, 0), 0, atol=1e-6)
 
 
 def test_one_update_matches_numpy():
@@ -77,7 +78,7 @@ def test_one_update_matches_numpy():
     rows, model_rows = layout.unpack(packed), layout.unpack(model_packed)
     rows.terminated[:], rows.continues[:] = np.arange(n) == 1, ~np.isin(np.arange(n), [1, 6])
     noise = rng.normal(size=(2, n, 2)).astype(np.float32)
-    scales = Scales(Normaliser.standardising(np.full(3, 0.5), np.full(3, 2.0)), *np.float32([0.3, 1.5, 2.0, 0.25]))
+    scales = Scales(Normaliser.standardising(np.full(3, 0.5), np.full(3, 2.0)), *np.float32([0.3, 1.5, 2.0, 0.25, 50]))
     draws = Draw(packed[None], noise[None], model_packed[None])
     new, metrics = jax.jit(partial(update, learner))(scales, state, draws)
 
@@ -116,7 +117,7 @@ def test_one_update_matches_numpy():
     assert metrics["critic_loss"][0] == pytest.approx(critic_loss(), rel=1e-5)
     assert_adam_step(critics, new.critics, numeric_gradient(critic_loss, critics), RATE)
     model = old.reward_model.params
-    assert_adam_step(model, new.reward_model, numeric_gradient(model_loss, model), 0.3 * RATE)
+    assert_adam_step(model, new.reward_model, numeric_gradient(model_loss, model), 0.3 * RATE, decay=50)
     assert_adam_step(actor, new.actor, numeric_gradient(actor_loss, actor), RATE)
     assert_adam_step(np.log(alpha), new.log_alpha, -sample(actor, s, noise[0])[1].mean() + 1, RATE)
     for before, online, after in zip(*map(jax.tree.leaves, (old.critics.average, *new.critics[:2])), strict=True):

@@ -65,6 +65,8 @@ class Config:
     """What the reward model reads: (s, a, s') or (s, a)."""
     reward_hidden: tuple[Count, ...] = (64, 64)
     """Units in each hidden layer of the reward model."""
+    reward_decay: NonNegative = 2.0
+    """The reward model's weight decay, which keeps it from learning the noise. It weakens as data accumulates."""
     model_batch: Literal["separate", "shared"] = "separate"
     """Whether the models train on a minibatch of their own or on the critic's."""
 
@@ -178,6 +180,11 @@ class Config:
             settings["batch_size"] = math.ceil(settings.get("batch_size", cls.batch_size) / window) * window
         return cls(**settings)
 
+    @classmethod
+    def from_stored(cls, settings: Mapping[str, Any]) -> "Config":
+        """The settings in a file of any format version."""
+        return cls(**_SINCE_VERSION_2 | dict(settings))
+
     def reloaded_with(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """The options of a new run that starts from a policy with these settings."""
         dropped = {"device", "tensorboard", "schedule"}
@@ -195,6 +202,8 @@ class Config:
 
 _KINDS: dict[str, Any] = {f.name: f.type for f in fields(Config)}
 _CHANGEABLE_ON_RESUME = {"checkpoint_every", "device", "eval_episodes", "eval_time_limit", "tensorboard"}
+_SINCE_VERSION_2: dict[str, Any] = {"reward_decay": 0.0}
+"""Settings that version 1 lacks, with the values at which its runs go on as they began."""
 
 _ALGOS: dict[str, dict[str, Any]] = {
     "sac": {},
@@ -233,6 +242,7 @@ _TEXTBOOK: dict[str, Any] = {
     "initial_alpha": 1.0,
     "exploration_noise": 0.1,
     "saturation_penalty": 0.0,
+    "reward_decay": 0.0,
 }
 # The draft's architecture: R̂(s, a), and three time scales with the models fastest and the actor slowest.
 _DRAFT: dict[str, Any] = {"reward_inputs": "state-action", "model_lr_scale": 2.0, "actor_lr_scale": 0.5}

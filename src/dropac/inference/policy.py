@@ -128,7 +128,7 @@ class Policy:
     @classmethod
     def from_tree(cls, tree: dict[str, Any]) -> "Policy":
         return cls(
-            config=Config(**tree["config"]),
+            config=Config.from_stored(tree["config"]),
             spaces=Spaces.from_tree(tree["spaces"]),
             normaliser=Normaliser(*tree["normaliser"]),
             actor=as_network(tree["actor"]),

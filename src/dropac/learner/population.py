@@ -27,7 +27,7 @@ _CONTINUOUS = (
 """Settings that the update can take as arrays, with a value for each member."""
 _UNREAD = (
     *("seed", "noise", "env_kwargs", "n_envs", "eta", "normalise_observations", "scale_rewards", "initial_alpha"),
-    *("updates_per_step", "learning_starts", "buffer_size", "holdout", "eval_every", "eval_episodes"),
+    *("updates_per_step", "learning_starts", "buffer_size", "holdout", "reward_decay", "eval_every", "eval_episodes"),
     *("eval_time_limit", "log_every", "checkpoint_every", "tensorboard", "device"),
 )
 """Settings that the update never reads."""
@@ -58,7 +58,7 @@ class Population:
         values = {name: [getattr(config, name) for config in configs] for name in _CONTINUOUS}
         self._settings = {name: np.array(each, np.float32) for name, each in values.items() if len(set(each)) > 1}
         self._rows_shape = (self.members, capacity, layout.width)
-        statistics = Scales(Normaliser.identity(layout.features), *np.ones(4, np.float32))
+        statistics = Scales(Normaliser.identity(layout.features), *np.ones(len(Scales._fields) - 1, np.float32))
         self.inputs, self._state = (
             jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.members, *x.shape), x.dtype), tree)
             for tree in (Inputs(statistics, example_picks(self.learner)), self.learner.initial_state())

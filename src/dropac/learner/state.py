@@ -33,6 +33,10 @@ class Fitted(NamedTuple):
         params = jax.tree.map(lambda value, step: value - learning_rate * step, self.params, direction)
         return Fitted(params, self.average, adam)  # type: ignore[arg-type]
 
+    def decay(self, share: Array) -> "Fitted":
+        """Shrinks every weight matrix by this share. Biases are left alone."""
+        return self._replace(params=jax.tree.map(lambda x: x * (1 - share) if x.ndim == 2 else x, self.params))
+
     def track(self, tau: Array) -> "Fitted":
         if self.average is None:
             return self
@@ -56,6 +60,7 @@ class Scales(NamedTuple):
     reward_scale: Array
     """Critics work in units of this much reward."""
     eta: Array
+    reward_decay: Array = 0.0
 
 
 def alpha_of(state: LearnerState) -> Array:

@@ -76,7 +76,9 @@ def _fit_models(
         state = state._replace(value_model=state.value_model.descend(gradient, rate))
     if state.reward_model is not None:
         gradient = jax.grad(reward_model_loss)(state.reward_model.params, batch, scales, learner.config)
-        state = state._replace(reward_model=state.reward_model.descend(gradient, rate))
+        # Adam divides by the gradient's size, so the same decay restrains the model more when rewards are noisier.
+        model = state.reward_model.descend(gradient, rate).decay(jnp.minimum(rate * scales.reward_decay, 1))
+        state = state._replace(reward_model=model)
     return state
 
 

@@ -91,7 +91,7 @@ class RunFolder:
             require_known_version(path, fields.pop("format_version"))
             del fields["versions"]
             settings = {name: fields.pop(name) for name in Config.__dataclass_fields__.keys() & fields.keys()}
-            return Manifest(Config(**settings), **fields)
+            return Manifest(Config.from_stored(settings), **fields)
         except DropacError:
             raise
         except (ValueError, LookupError, TypeError, AttributeError) as error:

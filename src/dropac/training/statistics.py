@@ -11,6 +11,9 @@ from dropac.learner.denoising import HISTORY, adapted_eta, unexplained_share
 from dropac.learner.state import Scales
 from dropac.maths.moments import Moments
 
+_USUAL_ROWS = 10_000
+"""At this many rewards, the reward model's decay is `reward_decay`. It then falls as their mean's error does."""
+
 
 class Statistics:
     def __init__(self, config: Config, features: int) -> None:
@@ -42,7 +45,8 @@ class Statistics:
         magnitude = self.rewards.magnitude()
         # The floor keeps the reward model's errors small beside a reward that never varies.
         spread = max(np.sqrt(self.rewards.variance), 1e-3 * magnitude)
-        numbers = (self.rewards.mean, spread, magnitude if config.scale_rewards else 1, eta)
+        decay = config.reward_decay * np.sqrt(_USUAL_ROWS / max(self.rewards.total, _USUAL_ROWS / 5))
+        numbers = (self.rewards.mean, spread, magnitude if config.scale_rewards else 1, eta, decay)
         return Scales(normaliser, *map(np.float32, numbers))
 
     def to_tree(self) -> dict[str, Any]:

@@ -1,0 +1,144 @@
+"""Times every feature through the command line and through Python, small and ten times larger.
+
+    python benchmarks/features.py [FEATURE ...]
+
+Run it on an idle machine. A command's time is its whole process's, and Python's is the call's alone. The compilation
+cache starts empty, and an untimed small command fills it. One `ope` computes every estimator.
+"""
+
+import argparse
+import os
+import shutil
+import tempfile
+import time
+from contextlib import chdir
+from pathlib import Path
+
+import numpy as np
+from harness import hardware, print_table, wall_seconds
+
+import dropac
+from dropac.data.logs.write import write_log
+from dropac.studies.report import write_report
+
+TASK = "Hopper-v5"
+SIZES = (1, 10)
+
+
+def seconds(call):
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def fresh(name):
+    return Path(tempfile.mkdtemp(dir="."), name)
+
+
+def copy_of_run():
+    return shutil.copytree("run", fresh("run"))
+
+
+def record(size, path):
+    write_log(dropac.collect("run", TASK, episodes=50 * size), path)
+
+
+def log_of(size, suffix):
+    path = Path(f"log-{size}.{suffix}")
+    if not path.exists():
+        record(size, path)
+    return path
+
+
+def predict(size):
+    policy, observation = dropac.load("run"), np.ones(11)
+    return "10,000 calls", None, lambda: [policy.predict(observation) for _ in range(10_000 * size)]
+
+
+def train(size):
+    line = f"train {TASK} --steps {4000 * size} --out {fresh('run')}"
+    return "4,000 steps", line, lambda: dropac.SAC(TASK, out=fresh("run")).learn(4000 * size)
+
+
+def resume(size):
+    line, run = f"resume {copy_of_run()} --steps {10_000 + 1000 * size}", copy_of_run()
+    return "1,000 more steps", line, lambda: dropac.resume(run).learn(1000 * size)
+
+
+def evaluate(size):
+    return "10 episodes", f"evaluate run --episodes {10 * size}", lambda: dropac.SAC.load("run").evaluate(10 * size)
+
+
+def collect(size):
+    line = f"collect run --episodes {50 * size} --out {fresh('log.parquet')}"
+    return "50 episodes", line, lambda: record(size, fresh("log.parquet"))
+
+
+def reading(suffix):
+    def read(size):
+        path = log_of(size, suffix)
+        return "those episodes", None, lambda: dropac.read_log(path)
+
+    return read
+
+
+def ope(size):
+    path = log_of(size, "parquet")
+    return "those episodes", f"ope {path} --policy run --gamma 0.99", lambda: dropac.ope.evaluate(path, "run", 0.99)
+
+
+def offline(size):
+    path, steps = log_of(size, "parquet"), 1000 * size
+    line = f"train --data {path} --algo td3 --steps {steps} --out {fresh('run')}"
+    return "those episodes, 1,000 updates", line, lambda: dropac.TD3.from_log(path, out=fresh("run")).learn(steps)
+
+
+def diagnose(size):
+    effort = size / 10
+    return "effort 0.1", f"diagnose run --effort {effort}", lambda: dropac.diagnostics.diagnose("run", effort=effort)
+
+
+def report(size):
+    runs = fresh("runs")
+    for seed in range(5 * size):
+        copy = shutil.copytree("run/seed-0", runs / f"seed-{seed}", ignore=shutil.ignore_patterns("*.safetensors"))
+        manifest = copy / "config.json"
+        manifest.write_text(manifest.read_text().replace('"seed": 0', f'"seed": {seed}'))
+    return "5 runs", f"report {runs} --out {fresh('report')}", lambda: write_report([runs], fresh("report"), "Runs")
+
+
+FEATURES = {feature.__name__: feature for feature in (predict, train, resume, evaluate, collect)}
+FEATURES |= {f"read-{suffix}": reading(suffix) for suffix in ("csv", "parquet", "jsonl")}
+FEATURES |= {feature.__name__: feature for feature in (ope, offline, diagnose, report)}
+
+
+def start_up():
+    yield "`--help`", "", f"{wall_seconds('--help', '.'):.2f}", "", "", ""
+    for cache in ("cold", "warm"):
+        line = f"train {TASK} --steps 2100 --out {fresh('run')}"
+        yield f"start, {cache} cache", "2,100 steps", f"{wall_seconds(line, '.'):.2f}", "", "", ""
+
+
+def timed(name):
+    if line := FEATURES[name](1)[1]:
+        wall_seconds(line, ".")
+    cases = [FEATURES[name](size) for size in SIZES]
+    commands = [f"{wall_seconds(line, '.'):.2f}" if line else "" for _, line, _ in cases]
+    return name, cases[0][0], *commands, *(f"{seconds(call):.2f}" for _, _, call in cases)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("features", nargs="*", default=list(FEATURES), help=", ".join(FEATURES))
+    names = parser.parse_args().features
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        os.environ["XDG_CACHE_HOME"] = folder
+        rows = list(start_up())
+        wall_seconds(f"train {TASK} --steps 10000 --out run", ".")
+        rows += map(timed, names)
+        print(f"{hardware()}; the small log has {len(dropac.read_log(log_of(1, 'parquet'))):,} rows")
+    print_table(("seconds", "small is", "command", "×10", "Python", "×10"), rows)
+
+
+if __name__ == "__main__":
+    main()

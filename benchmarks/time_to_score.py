@@ -1,0 +1,144 @@
+"""Seconds to the score that SBX's default SAC has at 100,000 steps, and the README's picture.
+
+    python benchmarks/time_to_score.py [--timed 5] [--picture FILE]
+
+The first `--timed` seeds of each case run alone on every core, and their mean clock stands for all. The others run one
+a core, for their scores alone. Each curve is kept in build/benchmarks/curves, so delete dropac's after a change.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from harness import HERE, SCRATCH, across_cores, hardware, interval, peer_python, print_table
+from matplotlib.figure import Figure
+
+from dropac.maths.intervals import mean_interval
+
+TASKS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
+SEEDS = range(100, 105)
+OURS, SBX, CROSSQ = "dropac.SAC", "sbx.SAC", "sbx.CrossQ"
+STEPS = 100_000
+EVERY = {OURS: 5000, SBX: 10_000, CROSSQ: 1000}
+LENGTH = {OURS: STEPS, SBX: STEPS, CROSSQ: 3000}
+"""CrossQ's steps are so slow that these few outlast dropac's whole run."""
+HELD = 3
+
+
+class Case(NamedTuple):
+    learner: str
+    env: str
+    std: int = 0
+
+    def file(self, seed):
+        return SCRATCH / "curves" / f"{self.learner}-{self.env}-{self.std}-{seed}.json"
+
+    def measure(self, seed):
+        python = sys.executable if self.learner == OURS else peer_python("sb3")
+        arguments = self._asdict() | {"seed": seed, "steps": LENGTH[self.learner], "every": EVERY[self.learner]}
+        command = [python, HERE / "curves.py", json.dumps(arguments | {"launched": time.time()})]
+        self.file(seed).parent.mkdir(parents=True, exist_ok=True)
+        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, cwd=SCRATCH).stdout
+        self.file(seed).write_text(output.splitlines()[-1])
+
+    def read(self, field):
+        """[seeds, evaluations]"""
+        return np.array([[point[field] for point in json.loads(self.file(seed).read_text())] for seed in SEEDS])
+
+    def clock(self, timed):
+        return self.read("seconds")[:timed].mean(0)
+
+
+def reached_at(scores, goal):
+    """The first evaluation from which the seeds' mean holds `goal` for three running; None if there is none."""
+    held = np.lib.stride_tricks.sliding_window_view(scores.mean(0) >= goal, HELD).all(1)
+    return int(held.argmax()) if held.any() else None
+
+
+def race(env, timed, rng=None):
+    """SBX's score, and both learners' seconds to it. With `rng`, of resampled seeds."""
+    ours, theirs = Case(OURS, env), Case(SBX, env)
+    picks = [rng.integers(len(SEEDS), size=len(SEEDS)) if rng else slice(None) for _ in range(2)]
+    our_scores, their_scores = (case.read("score")[pick] for case, pick in zip((ours, theirs), picks, strict=True))
+    goal = their_scores[:, -1].mean()
+    our_index, their_index = reached_at(our_scores, goal), reached_at(their_scores, goal)
+    our_seconds = np.inf if our_index is None else ours.clock(timed)[our_index]
+    return goal, our_seconds, theirs.clock(timed)[-1 if their_index is None else their_index]
+
+
+def report(timed):
+    rng = np.random.default_rng(0)
+    races = np.array([race(env, timed) for env in TASKS])
+    resampled = np.array([[race(env, timed, rng) for env in TASKS] for _ in range(1000)])
+    gains = resampled[..., 2] / resampled[..., 1]
+
+    def with_bounds(gain, draws):
+        low, high = np.quantile(draws, [0.025, 0.975])
+        return f"{gain:.1f}× ({low:.1f} to {high:.1f})"
+
+    rows = [
+        (
+            env,
+            interval(Case(SBX, env).read("score")[:, -1]),
+            f"{sbx:.0f}",
+            f"{ours:.1f}",
+            with_bounds(sbx / ours, draws),
+        )
+        for env, (_, ours, sbx), draws in zip(TASKS, races, gains.T, strict=True)
+    ]
+    overall = with_bounds(np.prod(races[:, 2] / races[:, 1]) ** (1 / 3), gains.prod(1) ** (1 / 3))
+    print_table(
+        ("task", "SBX's score", "SBX, s", "dropac, s", "sooner"), [*rows, ("geometric mean", "", "", "", overall)]
+    )
+    ends = [
+        (*case, case.read("step")[0, -1], f"{case.clock(timed)[-1]:.0f}", interval(case.read("score")[:, -1]))
+        for case in cases()
+    ]
+    print_table(("learner", "task", "σ", "steps", "seconds", "score"), ends)
+
+
+def draw(path, timed):
+    figure = Figure(figsize=(11, 2.9), dpi=130, layout="constrained")
+    for axes, (env, std) in zip(figure.subplots(1, 4), [*((env, 0) for env in TASKS), (TASKS[0], 3)], strict=True):
+        for learner, name, colour in ((OURS, "dropac", "#0072b2"), (SBX, "SBX", "#d55e00")):
+            case = Case(learner, env, std)
+            seconds, scores = Case(learner, env).clock(timed), case.read("score")
+            axes.plot(seconds, scores.mean(0), color=colour, label=name)
+            axes.fill_between(seconds, *np.transpose([*map(mean_interval, scores.T)]), color=colour, alpha=0.15, lw=0)
+        axes.set(title=env.removesuffix("-v5") + (f", reward noise σ = {std}" if std else ""), xlabel="seconds", xlim=0)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    figure.axes[0].set_ylabel("clean return")
+    figure.axes[0].legend(frameon=False, loc="lower right")
+    figure.savefig(path)
+
+
+def cases():
+    return [*(Case(learner, env) for env in TASKS for learner in (SBX, OURS)), Case(CROSSQ, TASKS[1])]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--timed", type=int, default=len(SEEDS))
+    parser.add_argument("--picture", default=SCRATCH / "time-to-score.png")
+    arguments = parser.parse_args()
+    # Noise costs no time, so these go by the clock of the clean runs.
+    noisy = [Case(learner, TASKS[0], 3) for learner in (SBX, OURS)]
+    for seed in SEEDS[: arguments.timed]:
+        for case in cases():
+            if not case.file(seed).exists():
+                case.measure(seed)
+    across_cores([partial(c.measure, seed) for c in cases() + noisy for seed in SEEDS if not c.file(seed).exists()])
+    print(hardware())
+    report(arguments.timed)
+    print_table(("at σ = 3", "score"), [(case.learner, interval(case.read("score")[:, -1])) for case in noisy])
+    draw(arguments.picture, arguments.timed)
+
+
+if __name__ == "__main__":
+    main()
