@@ -3,7 +3,7 @@
 import itertools
 import re
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,7 +31,7 @@ class Train:
     steps: int = 100_000
     """Transitions to learn from; with --data, updates."""
     seeds: Annotated[tuple[int, ...], tyro.conf.arg(aliases=["--seed"])] = (0,)
-    """One run for each, spread across the cores."""
+    """One run for each, spread across the cores or trained together on a GPU."""
     out: Path | None = None
     """The run folder. Unless set, a new one under runs/."""
     config: Path | None = None
@@ -69,7 +69,8 @@ class Train:
             RunFolder.vacant(Path(out), seed)
         code, log = Code(env, eval_env), None if data is None else log_options.read(data)
         # Every seed's folder is made first, so that `resume` finishes them all wherever this is stopped.
-        for seed in seeds:
+        # A run from a log is saved at once. An online one needs only its manifest, which the first seed's gives.
+        for seed in seeds if log is not None else seeds[:1]:
             seeded = options | {"seed": seed}
             with closing(
                 Session.online(seeded, code) if log is None else Session.offline(seeded, code, log)
@@ -77,6 +78,8 @@ class Train:
                 out = out or _unused_folder(Path(data).stem if data else env, session.config)
                 session.record_into(Path(out), steps)
         folders = [RunFolder(Path(out, f"seed-{seed}")) for seed in seeds]
+        for seed, folder in list(zip(seeds, folders, strict=True))[1:] if log is None else ():
+            folder.create(replace(session.manifest(), config=replace(session.config, seed=seed)))
         try:
             finish_runs(Path(out), [Job(folder, steps, code) for folder in folders], self.json)
         except Exception:

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TimeLimit
 
@@ -108,16 +109,16 @@ def _make(env: Any, env_kwargs: dict[str, Any]) -> Any:
     return instance
 
 
-def _registered(name: str) -> bool:
-    return any(name in (known, known.removesuffix(f"-v{spec.version}")) for known, spec in gym.registry.items())
+def _registered(name: str) -> list[EnvSpec]:
+    """The tasks that `name` stands for, with or without its version."""
+    return [spec for known, spec in gym.registry.items() if name in (known, known.removesuffix(f"-v{spec.version}"))]
 
 
 def _make_by_id(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env:
     module, _, name = env_id.rpartition(":")
     entry = getattr(import_from_working_folder(module), name, None) if module else None
     try:
-        entries = (spec.entry_point for known, spec in gym.registry.items() if name in (known, spec.name))
-        if any("gymnasium.envs.mujoco" in str(point) for point in entries):
+        if any("gymnasium.envs.mujoco" in str(spec.entry_point) for spec in _registered(name)):
             _take_over_mujoco_warnings()
         if callable(entry) and not _registered(name):
             return entry(**env_kwargs)

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -128,6 +129,7 @@ def _taken(path: Path) -> InputError:
     )
 
 
+@cache
 def _versions() -> dict[str, str]:
     found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in _PACKAGES}
     return {"python": platform.python_version()} | {name: d.version for name, d in found.items() if d}
