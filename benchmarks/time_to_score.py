@@ -2,8 +2,8 @@
 
     python benchmarks/time_to_score.py [--timed 5] [--picture FILE]
 
-The first `--timed` seeds of each case run alone on every core, and their mean clock stands for all. The others run one
-a core, for their scores alone. Each curve is kept in build/benchmarks/curves, so delete dropac's after a change.
+Each run is a process on one core. The mean clock of the first `--timed` seeds stands for all, so only they need an
+otherwise idle machine. Curves are kept in build/benchmarks/curves: delete dropac's after a change.
 """
 
 import argparse
@@ -23,10 +23,9 @@ from dropac.maths.intervals import mean_interval
 TASKS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
 SEEDS = range(100, 105)
 OURS, SBX, CROSSQ = "dropac.SAC", "sbx.SAC", "sbx.CrossQ"
-STEPS = 100_000
-EVERY = {OURS: 5000, SBX: 10_000, CROSSQ: 1000}
-LENGTH = {OURS: STEPS, SBX: STEPS, CROSSQ: 3000}
-"""CrossQ's steps are so slow that these few outlast dropac's whole run."""
+EVERY = {OURS: 5000, SBX: 10_000, CROSSQ: 5000}
+OPTIONS = {CROSSQ: {"policy_kwargs": {"net_arch": [256, 256]}}}
+"""CrossQ's own critics, of 2×2048 units, would make only a few steps a second on one core."""
 HELD = 3
 
 
@@ -34,13 +33,18 @@ class Case(NamedTuple):
     learner: str
     env: str
     std: int = 0
+    steps: int = 100_000
 
     def file(self, seed):
         return SCRATCH / "curves" / f"{self.learner}-{self.env}-{self.std}-{seed}.json"
 
     def measure(self, seed):
         python = sys.executable if self.learner == OURS else peer_python("sb3")
-        arguments = self._asdict() | {"seed": seed, "steps": LENGTH[self.learner], "every": EVERY[self.learner]}
+        arguments = self._asdict() | {
+            "seed": seed,
+            "every": EVERY[self.learner],
+            "options": OPTIONS.get(self.learner, {}),
+        }
         command = [python, HERE / "curves.py", json.dumps(arguments | {"launched": time.time()})]
         self.file(seed).parent.mkdir(parents=True, exist_ok=True)
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, cwd=SCRATCH).stdout
@@ -95,10 +99,7 @@ def report(timed):
     print_table(
         ("task", "SBX's score", "SBX, s", "dropac, s", "sooner"), [*rows, ("geometric mean", "", "", "", overall)]
     )
-    ends = [
-        (*case, case.read("step")[0, -1], f"{case.clock(timed)[-1]:.0f}", interval(case.read("score")[:, -1]))
-        for case in cases()
-    ]
+    ends = [(*case, f"{case.clock(timed)[-1]:.0f}", interval(case.read("score")[:, -1])) for case in CASES]
     print_table(("learner", "task", "σ", "steps", "seconds", "score"), ends)
 
 
@@ -107,7 +108,7 @@ def draw(path, timed):
     for axes, (env, std) in zip(figure.subplots(1, 4), [*((env, 0) for env in TASKS), (TASKS[0], 3)], strict=True):
         for learner, name, colour in ((OURS, "dropac", "#0072b2"), (SBX, "SBX", "#d55e00")):
             case = Case(learner, env, std)
-            seconds, scores = Case(learner, env).clock(timed), case.read("score")
+            seconds, scores = case.clock(timed), case.read("score")
             axes.plot(seconds, scores.mean(0), color=colour, label=name)
             axes.fill_between(seconds, *np.transpose([*map(mean_interval, scores.T)]), color=colour, alpha=0.15, lw=0)
         axes.set(title=env.removesuffix("-v5") + (f", reward noise σ = {std}" if std else ""), xlabel="seconds", xlim=0)
@@ -118,8 +119,11 @@ def draw(path, timed):
     figure.savefig(path)
 
 
-def cases():
-    return [*(Case(learner, env) for env in TASKS for learner in (SBX, OURS)), Case(CROSSQ, TASKS[1])]
+CASES = [
+    *(Case(learner, env) for env in TASKS for learner in (SBX, OURS)),
+    *(Case(learner, TASKS[0], 3, 50_000) for learner in (SBX, OURS)),
+    Case(CROSSQ, TASKS[1], steps=30_000),
+]
 
 
 def main():
@@ -127,16 +131,9 @@ def main():
     parser.add_argument("--timed", type=int, default=len(SEEDS))
     parser.add_argument("--picture", default=SCRATCH / "time-to-score.png")
     arguments = parser.parse_args()
-    # Noise costs no time, so these go by the clock of the clean runs.
-    noisy = [Case(learner, TASKS[0], 3) for learner in (SBX, OURS)]
-    for seed in SEEDS[: arguments.timed]:
-        for case in cases():
-            if not case.file(seed).exists():
-                case.measure(seed)
-    across_cores([partial(c.measure, seed) for c in cases() + noisy for seed in SEEDS if not c.file(seed).exists()])
+    across_cores([partial(case.measure, seed) for seed in SEEDS for case in CASES if not case.file(seed).exists()])
     print(hardware())
     report(arguments.timed)
-    print_table(("at σ = 3", "score"), [(case.learner, interval(case.read("score")[:, -1])) for case in noisy])
     draw(arguments.picture, arguments.timed)
 
 

@@ -108,8 +108,9 @@ def test_predict_refuses_a_bad_observation(observation, message):
         dropac.load(FIXTURE).predict(observation)
 
 
-def test_format_1_policy_acts_as_it_did():
-    expected, policy = json.loads((FIXTURE / "expected.json").read_text()), dropac.load(FIXTURE)
+@pytest.mark.parametrize("fixture", sorted(FIXTURE.parent.glob("format-*")), ids=lambda path: path.name)
+def test_a_policy_of_each_format_acts_as_it_did(fixture):
+    expected, policy = json.loads((fixture / "expected.json").read_text()), dropac.load(fixture)
     actions, _ = policy.predict(expected["observations"])
     np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
     np.testing.assert_allclose(policy.q_value(expected["observations"], actions), expected["q"], rtol=1e-4)

@@ -55,6 +55,17 @@ def test_eta_goes_to_one_on_clean_rewards():
     assert agent.denoising["eta"] == 1 and agent.denoising["unexplained"] < 0.05
 
 
+def test_weight_decay_keeps_the_reward_model_from_learning_noise():
+    rng = np.random.default_rng(0)
+    observations, actions = rng.uniform(-1, 1, (500, 3)), rng.uniform(-1, 1, (500, 1))
+
+    def error(**options):
+        agent = dropac.SAC(aiming(), noise="gaussian:5", eta=0, model_lr_scale=3, **SMALL, **options).learn(3000)
+        return np.std(agent.q_value(observations, actions) + (actions[:, 0] - observations[:, 0] / 2) ** 2)
+
+    assert error() < 0.8 * error(reward_decay=0)
+
+
 class TestEtaRule:
     rng = np.random.default_rng(0)
     signal, noise = np.sin(np.arange(4096) / 30), rng.normal(size=4096)

@@ -66,7 +66,8 @@ class Config:
     reward_hidden: tuple[Count, ...] = (64, 64)
     """Units in each hidden layer of the reward model."""
     reward_decay: NonNegative = 2.0
-    """The reward model's weight decay, which keeps it from learning the noise. It weakens as data accumulates."""
+    """The reward model's weight decay, which keeps it from learning the noise. It weakens as data accumulates.
+    Off for discrete actions and from a log."""
     model_batch: Literal["separate", "shared"] = "separate"
     """Whether the models train on a minibatch of their own or on the critic's."""
 
@@ -214,6 +215,7 @@ _ALGOS: dict[str, dict[str, Any]] = {
 # By whether actions are discrete and whether they come from a log. For discrete actions the lower of two
 # critics is so pessimistic that the policy learns to stall. With no new data to correct them, normalised critics
 # and the jitter of quick steps now and then lead a continuous policy off the log.
+# The reward model's decay is on only where it has been measured.
 _DATA: dict[tuple[bool, bool], dict[str, Any]] = {
     (False, False): {},
     (False, True): {
@@ -223,9 +225,10 @@ _DATA: dict[tuple[bool, bool], dict[str, Any]] = {
         "learning_rate": 3e-4,
         "batch_size": 256,
         "tau": 0.005,
+        "reward_decay": 0.0,
     },
-    (True, False): {"n_critics": 1, "learning_rate": 5e-4},
-    (True, True): {"n_critics": 1, "behaviour_weight": 0.05},
+    (True, False): {"n_critics": 1, "learning_rate": 5e-4, "reward_decay": 0.0},
+    (True, True): {"n_critics": 1, "behaviour_weight": 0.05, "reward_decay": 0.0},
 }
 _TEXTBOOK: dict[str, Any] = {
     "target": "td",
