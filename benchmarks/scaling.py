@@ -43,7 +43,7 @@ def learner(arguments):
 
 
 def population(arguments):
-    """Default learners, a third on each task. The steady rate is from when all are past warm-up until one ends."""
+    """Default learners, shared out among the tasks. The steady rate is from when all are past warm-up until one ends."""
     steps, config = np.zeros(arguments.members), {"device": "cuda", "eval_every": 0}
     steady = []
 
@@ -56,7 +56,8 @@ def population(arguments):
         started, jobs = time.perf_counter(), []
         for seed in range(arguments.members):
             jobs.append(Job(RunFolder(Path(folder, str(seed))), arguments.steps, final_episodes=1, curve=False))
-            jobs[-1].folder.create(Manifest(Config(seed=seed, **config), TASKS[seed % 3], arguments.steps))
+            task = arguments.tasks[seed % len(arguments.tasks)]
+            jobs[-1].folder.create(Manifest(Config(seed=seed, **config), task, arguments.steps))
         for fault in (outcome for outcome in finish_all(jobs, note) if isinstance(outcome, Exception)):
             raise fault
         whole, name = time.perf_counter() - started, f"{arguments.members} default learners {placement(jobs)}"
@@ -70,6 +71,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=list(parts))
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--tasks", nargs="+", default=TASKS)
     parser.add_argument("--members", type=int, default=180)
     parser.add_argument("--steps", type=int, default=30_000)
     arguments = parser.parse_args()

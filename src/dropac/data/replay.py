@@ -60,7 +60,7 @@ class Replay:
         first: bool,
     ) -> None:
         """Appends a step. `first` says that it does not follow on from the stream's last row."""
-        at, offset = self.layout.columns, self.offsets[stream]
+        at, offset = self.layout.columns, int(self.offsets[stream])
         added, capacity = self.added[stream], self.capacities[stream]
         if not first:
             previous = self.rows[offset + (added - 1) % capacity]

@@ -50,10 +50,11 @@ class Simulator:
         collector, replay = Collector(self.stepper, self.distribution, seed, None), Replay(self.layout, [steps])
         anchors = []
         for step in range(steps):
-            collector.step(self.behaviour, replay, step)
+            collector.step(self.behaviour, step)
             if step in anchored:
                 here = Anchor(snapshot.capture(self.env), self.stepper.observations[0], self.stepper.features[0])
                 anchors.append(copy.deepcopy(here))
+        collector.write(replay)
         return replay, anchors
 
     def place(self, anchor: Anchor, rng: np.random.Generator) -> None:

@@ -87,7 +87,7 @@ class PlainStepper(Stepper):
         self.show([observation for observation, _ in results])
 
     def step(self, actions: np.ndarray) -> Sequence[Transition | None]:
-        transitions, observations = [], []
+        transitions, observations, features = [], [], []
         for index, env in enumerate(self.envs):
             result = env.step(actions[index] if self.spaces.actions.discrete else actions[index, ...])
             if len(result) != 5:
@@ -96,8 +96,10 @@ class PlainStepper(Stepper):
                 )
             transition = self._transition(*result)
             transitions.append(transition)
-            observations.append(env.reset()[0] if transition.terminated or transition.truncated else result[0])
-        self.show(observations)
+            ended = transition.terminated or transition.truncated
+            observations.append(env.reset()[0] if ended else result[0])
+            features.append(self._encode(observations[-1]) if ended else transition.next_features)
+        self.observations, self.features = observations, np.array(features)
         return transitions
 
 

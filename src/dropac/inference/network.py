@@ -10,6 +10,8 @@ import numpy as np
 from dropac.maths.arrays import Array, namespace
 
 OBSERVATION_CLIP = 10.0
+_ZERO = np.zeros((), np.float32)
+"""NumPy converts a Python number anew at every call."""
 
 
 class Layer(NamedTuple):
@@ -62,7 +64,7 @@ def last_hidden(network: Network, x: Array, rms_norm: bool = False) -> Array:
         if rms_norm:
             x = x * (1 / xp.sqrt((x * x).mean(-1, keepdims=True) + 1e-6))
         # The same ReLU twice: `maximum` is quicker in NumPy, and `where` has the cheaper gradient in JAX.
-        x = np.maximum(x, 0.0) if xp is np else xp.where(x <= 0, 0.0, x)
+        x = np.maximum(x, _ZERO) if xp is np else xp.where(x <= 0, 0.0, x)
     return x
 
 

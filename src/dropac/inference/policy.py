@@ -1,6 +1,5 @@
 """A trained policy, which acts through NumPy alone, and its file."""
 
-import math
 import os
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -99,9 +98,7 @@ class Policy:
 
     def _features(self, observation: Any) -> np.ndarray:
         features = self.spaces.observations.encode(observation)
-        # One dot product finds a NaN or an infinity at a third of the cost of `isfinite`.
-        suspect = not math.isfinite(np.vdot(features, features))
-        if suspect and (fault := self.spaces.observations.first_non_finite(features)):
+        if fault := self.spaces.observations.first_non_finite(features):
             raise InputError(f"Cannot act: {fault}.")
         return features
 

@@ -20,17 +20,21 @@ _SQUARED_CHANGE_AT_90_PERCENT = 2 * 1.645**2
 
 def white_noise_bound(rewards: np.ndarray, residuals: np.ndarray) -> float:
     """White noise adds its variance to the residual, and twice that to each step-to-step change."""
-    changes = np.diff(rewards) ** 2
+    changes, rank = np.diff(rewards), int(0.9 * (len(rewards) - 1))
     # Rare large rewards leave most changes small, as noise would not. The factor allows for heavy tails.
-    typical = 2 * np.quantile(changes, 0.9) / _SQUARED_CHANGE_AT_90_PERCENT
-    return float(min(np.mean(residuals**2), np.mean(np.diff(residuals) ** 2) / 2, changes.mean() / 2, typical))
+    typical = 2 * np.partition(changes**2, rank)[rank] / _SQUARED_CHANGE_AT_90_PERCENT
+    return min(_mean_square(residuals), _mean_square(np.diff(residuals)) / 2, _mean_square(changes) / 2, float(typical))
+
+
+def _mean_square(values: np.ndarray) -> float:
+    return float(values @ values) / len(values)
 
 
 def adapted_eta(rewards: np.ndarray, residuals: np.ndarray, reward_variance: float) -> float:
     """Misfit over noise, up to 1. `reward_variance` is that of all rewards so far."""
     if len(rewards) < _FEWEST_TRANSITIONS:
         return 1.0
-    noise, unexplained = white_noise_bound(rewards, residuals), float(np.mean(residuals**2))
+    noise, unexplained = white_noise_bound(rewards, residuals), _mean_square(residuals)
     misfit = _MISFIT_WEIGHT * (unexplained - noise) + _UNSEEN_MISFIT * max(reward_variance - unexplained, 0)
     return 1.0 if misfit >= noise else misfit / noise
 
@@ -39,4 +43,4 @@ def unexplained_share(rewards: np.ndarray, residuals: np.ndarray, reward_varianc
     """The share of the reward's variance that the model misses; None while there is none to explain."""
     if len(rewards) < _FEWEST_TRANSITIONS or reward_variance == 0:
         return None
-    return min(1.0, float(np.mean(residuals**2)) / max(reward_variance, float(rewards.var())))
+    return min(1.0, _mean_square(residuals) / max(reward_variance, float(rewards.var())))

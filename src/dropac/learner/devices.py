@@ -10,7 +10,13 @@ from dropac.errors import InputError
 
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"xla_cpu_prefer_vector_width": 512},
-    "gpu": {},
+    # The kernels are many and small, so independent ones should run side by side. cuBLAS needs no autotuning, which
+    # would be paid for again in each population.
+    "gpu": {
+        "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
+        "xla_gpu_enable_triton_gemm": False,
+        "xla_gpu_autotune_level": 0,
+    },
 }
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from dropac.maths.arrays import Array, namespace, special
 
-LOG_STD_RANGE = (-8.0, 2.0)
+LOG_STD_RANGE = (np.array(-8, np.float32), np.array(2, np.float32))
 _LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _LARGEST_INVERTIBLE_TANH = 1 - 1e-6
 

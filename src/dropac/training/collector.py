@@ -1,14 +1,14 @@
 """Acts in environments and writes what happens into the buffer."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dropac.data.replay import Replay
 from dropac.data.rows import UNKNOWN_LOG_MU
-from dropac.envs.stepping import Stepper
+from dropac.envs.stepping import Stepper, Transition
 from dropac.errors import InputError, TrainingError
 from dropac.inference.actions import Actions
 from dropac.inference.network import Network, Normaliser, forward
@@ -22,6 +22,17 @@ class Actor(NamedTuple):
 
     network: Network
     normaliser: Normaliser
+
+
+class _Step(NamedTuple):
+    """One step of every environment."""
+
+    features: np.ndarray
+    latents: np.ndarray
+    source: np.ndarray | float
+    """The output of the actor that acted or, in warm-up, log μ itself."""
+    transitions: Sequence[Transition | None]
+    first: list[bool]
 
 
 def uniform_actions(actions: Actions, count: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
@@ -42,22 +53,33 @@ class Collector:
         self.episodes = Episodes(stepper, "training")
         self.distribution, self.seed, self.warmup_policy = distribution, seed, warmup_policy
         self.rng = stream(seed, Purpose.EXPLORATION)
+        self.unwritten: list[_Step] = []
 
-    def step(self, actor: Actor | None, replay: Replay, step: int) -> tuple[int, list[Episode]]:
-        """Steps every environment, warming up if there is no actor. Gives the rows added and the episodes ended."""
-        episodes, stepper = self.episodes, self.episodes.stepper
+    def step(self, actor: Actor | None, step: int) -> tuple[int, list[Episode]]:
+        """Steps every environment, warming up if there is no actor. Gives the rows made and the episodes ended."""
+        episodes = self.episodes
         if not episodes.running:
             episodes.begin(derived_seed(self.seed, Purpose.ENVIRONMENT, step), step)
-        features, first = stepper.features, [episode.length == 0 for episode in episodes.running]
-        actions, latents, log_mu = self._warm_up() if actor is None else self._explore(actor, features, step)
-        ended, added = episodes.step(actions, step), 0
-        first_stream = len(replay.capacities) - stepper.count
-        for i, transition in enumerate(episodes.last_transitions):
-            if transition is not None:
-                outcome = (transition.reward, transition.next_features, transition.terminated)
-                replay.add(first_stream + i, features[i], latents[i], log_mu[i], *outcome, first[i])
-                added += 1
-        return added, list(ended.values())
+        features, first = episodes.stepper.features, [episode.length == 0 for episode in episodes.running]
+        actions, latents, source = self._warm_up() if actor is None else self._explore(actor, features, step)
+        ended, transitions = episodes.step(actions, step), episodes.last_transitions
+        self.unwritten.append(_Step(features, latents, source, transitions, first))
+        return len(transitions) - transitions.count(None), list(ended.values())
+
+    def write(self, replay: Replay) -> None:
+        """Puts the steps so far into the buffer. Their densities cost far less together than one at a time."""
+        steps, self.unwritten = self.unwritten, []
+        densities: Any = iter(())
+        if acted := [step for step in steps if not isinstance(step.source, float)]:
+            heads, latents = np.array([step.source for step in acted]), np.array([step.latents for step in acted])
+            densities = iter(self.distribution.log_prob(heads, latents).tolist())
+        for features, latents, source, transitions, first in steps:
+            log_mu = [source] * len(first) if isinstance(source, float) else next(densities)
+            first_stream = len(replay.capacities) - len(first)
+            for i, transition in enumerate(transitions):
+                if transition is not None:
+                    outcome = (transition.reward, transition.next_features, transition.terminated)
+                    replay.add(first_stream + i, features[i], latents[i], log_mu[i], *outcome, first[i])
 
     def to_tree(self) -> dict[str, Any]:
         return {"rng": self.rng, "begun": bool(self.episodes.running), "episodes": self.episodes.to_tree()}
@@ -67,17 +89,18 @@ class Collector:
         self.rng = tree["rng"]
         return not tree["begun"] or self.episodes.restore(tree["episodes"])
 
-    def _explore(self, actor: Actor, features: np.ndarray, step: int) -> tuple[np.ndarray, ...]:
+    def _explore(self, actor: Actor, features: np.ndarray, step: int) -> tuple[Any, ...]:
         actions = self.episodes.stepper.spaces.actions
-        head = forward(actor.network, actor.normaliser(features))
-        if not math.isfinite(head.sum()):
+        # NumPy is far quicker on arrays that it need not broadcast.
+        head = forward(actor.network, actor.normaliser(features[0] if len(features) == 1 else features))
+        if not math.isfinite(np.vdot(head, head)):
             raise TrainingError(
                 f"Training diverged: the actor's output is not finite at step {step + 1}. Lower learning_rate."
             )
-        latents = self.distribution.draw(head, self.rng)
-        return actions.from_unit(self.distribution.to_unit(latents)), latents, self.distribution.log_prob(head, latents)
+        latents = self.distribution.draw(head, self.rng).reshape(len(features), -1)
+        return actions.from_unit(self.distribution.to_unit(latents)), latents, head.reshape(len(features), -1)
 
-    def _warm_up(self) -> tuple[np.ndarray, ...]:
+    def _warm_up(self) -> tuple[Any, ...]:
         stepper = self.episodes.stepper
         actions = stepper.spaces.actions
         if self.warmup_policy is None:
@@ -87,4 +110,4 @@ class Collector:
             log_mu = UNKNOWN_LOG_MU
             if unit.ndim != 2:
                 raise InputError(f"warmup_policy must return one action, of shape {actions.shape}.")
-        return actions.from_unit(unit), self.distribution.to_latent(unit), np.full(stepper.count, log_mu)
+        return actions.from_unit(unit), self.distribution.to_latent(unit), log_mu

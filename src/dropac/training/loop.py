@@ -29,6 +29,7 @@ Scorer = Callable[[Policy], dict[str, Any] | None]
 
 _DIVERGED = 1e4
 """Q has diverged at this multiple of the largest value that the rewards so far allow."""
+_MOST_UNWRITTEN = 64
 _STRETCH = 128
 """The consecutive rows of a log that the reward model is scored on in each block."""
 _COUNTERS = ("steps", "blocks", "evaluated", "observed", "sums", "recent_returns")
@@ -72,6 +73,7 @@ class Loop:
         self.scales = self.statistics.scales()
 
     def collect_with(self, collector: Collector, env_id: str | None) -> None:
+        self._write_steps()
         count = collector.episodes.stepper.count
         if count != self.streams:
             self.replay = self.replay.with_streams([max(self.config.buffer_size // count, 1)] * count)
@@ -112,6 +114,7 @@ class Loop:
     def policy(self) -> Policy:
         """The policy after every update started so far."""
         if self._policy is None:
+            self._write_steps()
             self._finish_blocks()
             state = self.engine.state()
             self._policy = Policy(
@@ -159,13 +162,20 @@ class Loop:
         self.reward_model = tree["reward_model"] and as_network(tree["reward_model"])
 
     def _step_environments(self, collector: Collector) -> list[Record]:
-        added, episodes = collector.step(None if self.warming_up else self.actor, self.replay, self.steps)
+        added, episodes = collector.step(None if self.warming_up else self.actor, self.steps)
+        if len(collector.unwritten) >= _MOST_UNWRITTEN:
+            self._write_steps()
         self.steps += added
         for episode in episodes:
             self.recent_returns = (self.recent_returns[0] + episode.observed_return, self.recent_returns[1] + 1)
         return [{"kind": "episode", "step": self.steps} | episode._asdict() for episode in episodes]
 
+    def _write_steps(self) -> None:
+        if self.collector is not None:
+            self.collector.write(self.replay)
+
     def _start_block(self) -> None:
+        self._write_steps()
         self._observe_new_rows()
         scales = self.statistics.scales()
         self.engine.start(scales, self.replay, self.blocks)

@@ -63,7 +63,12 @@ def evaluate(
     stepper.serve(policy.spaces)
     rng = stream(seed, Purpose.PREDICTION) if stochastic else None
     policy = replace(policy, spaces=stepper.spaces)
-    episodes = play(lambda features: policy.act(features, rng), stepper, count, seed, watch)
+
+    def act(features: np.ndarray) -> np.ndarray:
+        # One observation alone is quicker than a batch of one.
+        return policy.act(features, rng) if len(features) > 1 else policy.act(features[0], rng)[None]
+
+    episodes = play(act, stepper, count, seed, watch)
     observed, clean, lengths = map(list, zip(*episodes, strict=True))
     return {
         "mean": math.fsum(clean) / count,
