@@ -33,12 +33,12 @@ def clean_score(model, env, seed):
     return total / EPISODES
 
 
-def curve(learner, env, std, seed, steps, every, options, launched):
+def curve(learner, env, std, seed, steps, every, launched):
     library, algo = learner.split(".")
     rng, training = np.random.default_rng(seed), gym.make(env)
     if std:
         training = gym.wrappers.TransformReward(training, lambda reward: reward + std * rng.normal())
-    model = getattr(importlib.import_module(library), algo)("MlpPolicy", training, seed=seed, **options)
+    model = getattr(importlib.import_module(library), algo)("MlpPolicy", training, seed=seed)
     points, scoring = [], 0.0
     for step in range(every, steps + 1, every):
         model.learn(every, reset_num_timesteps=False)

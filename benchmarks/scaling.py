@@ -43,7 +43,7 @@ def learner(arguments):
 
 
 def population(arguments):
-    """Default learners, shared out among the tasks. The steady rate is from when all are past warm-up until one ends."""
+    """Default learners, spread over the tasks. The steady rate is from when all are past warm-up until one ends."""
     steps, config = np.zeros(arguments.members), {"device": "cuda", "eval_every": 0}
     steady = []
 
@@ -72,7 +72,7 @@ def main():
     parser.add_argument("parts", nargs="+", choices=list(parts))
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--tasks", nargs="+", default=TASKS)
-    parser.add_argument("--members", type=int, default=180)
+    parser.add_argument("--members", type=int, default=90)
     parser.add_argument("--steps", type=int, default=30_000)
     arguments = parser.parse_args()
     print(hardware())

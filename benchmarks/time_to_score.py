@@ -22,10 +22,8 @@ from dropac.maths.intervals import mean_interval
 
 TASKS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
 SEEDS = range(100, 105)
-OURS, SBX, CROSSQ = "dropac.SAC", "sbx.SAC", "sbx.CrossQ"
-EVERY = {OURS: 5000, SBX: 10_000, CROSSQ: 5000}
-OPTIONS = {CROSSQ: {"policy_kwargs": {"net_arch": [256, 256]}}}
-"""CrossQ's own critics, of 2×2048 units, would make only a few steps a second on one core."""
+OURS, SBX = "dropac.SAC", "sbx.SAC"
+EVERY = {OURS: 5000, SBX: 10_000}
 HELD = 3
 
 
@@ -40,11 +38,7 @@ class Case(NamedTuple):
 
     def measure(self, seed):
         python = sys.executable if self.learner == OURS else peer_python("sb3")
-        arguments = self._asdict() | {
-            "seed": seed,
-            "every": EVERY[self.learner],
-            "options": OPTIONS.get(self.learner, {}),
-        }
+        arguments = self._asdict() | {"seed": seed, "every": EVERY[self.learner]}
         command = [python, HERE / "curves.py", json.dumps(arguments | {"launched": time.time()})]
         self.file(seed).parent.mkdir(parents=True, exist_ok=True)
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, cwd=SCRATCH).stdout
@@ -122,7 +116,6 @@ def draw(path, timed):
 CASES = [
     *(Case(learner, env) for env in TASKS for learner in (SBX, OURS)),
     *(Case(learner, TASKS[0], 3, 50_000) for learner in (SBX, OURS)),
-    Case(CROSSQ, TASKS[1], steps=30_000),
 ]
 
 

@@ -61,3 +61,13 @@ def test_log_mu_is_that_of_the_actor_that_acted(name):
 def test_a_buffer_that_cannot_fit_is_refused_with_its_size():
     with pytest.raises(dropac.DropacError, match=r"needs 56,000\.0 GB.*buffer_size"):
         dropac.SAC("Pendulum-v1", buffer_size=10**12)
+
+
+@pytest.mark.parametrize("added", [100, 250])
+def test_recency_favours_the_newest_rows_of_each_stream_also_after_wrapping(added):
+    replay = Replay(LAYOUT, [100, 100])
+    for stream, step in np.ndindex(2, added):
+        replay.add(stream, np.array([step]), np.zeros(1), 0.0, stream, np.zeros(1), False, True)
+    rows = LAYOUT.unpack(replay.rows[replay.positions(np.random.default_rng(0), 1, 1, 20_000, recency=2).ravel()])
+    ages = added - 1 - rows.observation[:, 0]
+    assert [np.mean(ages < 4), np.mean(ages < 25), rows.reward.mean()] == pytest.approx([0.2, 0.5, 0.5], abs=0.015)

@@ -14,7 +14,7 @@ from dropac.learner.state import Scales
 from dropac.learner.targets import TARGETS, Terms, ValueModelTerms
 from dropac.learner.update import Draw, update
 
-WINDOW, WINDOWS, RATE, TAU = 3, 4, 1e-3, 0.01
+WINDOW, WINDOWS, RATE, TAU = 3, 4, 2e-3, 0.02
 
 
 def mlp(layers, x, normalise=False):
@@ -117,7 +117,7 @@ def test_one_update_matches_numpy():
     assert metrics["critic_loss"][0] == pytest.approx(critic_loss(), rel=1e-5)
     assert_adam_step(critics, new.critics, numeric_gradient(critic_loss, critics), RATE)
     model = old.reward_model.params
-    assert_adam_step(model, new.reward_model, numeric_gradient(model_loss, model), 0.3 * RATE, decay=50)
+    assert_adam_step(model, new.reward_model, numeric_gradient(model_loss, model), 0.15 * RATE, decay=50)
     assert_adam_step(actor, new.actor, numeric_gradient(actor_loss, actor), RATE)
     assert_adam_step(np.log(alpha), new.log_alpha, -sample(actor, s, noise[0])[1].mean() + 1, RATE)
     for before, online, after in zip(*map(jax.tree.leaves, (old.critics.average, *new.critics[:2])), strict=True):

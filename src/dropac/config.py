@@ -86,15 +86,15 @@ class Config:
 
     batch_size: Count = 128
     """Rows in a minibatch: a multiple of the window."""
-    learning_rate: Positive = 1e-3
+    learning_rate: Positive = 2e-3
     """The critic's learning rate."""
     schedule: str | None = None
     """Decay every learning rate to zero: linear:UPDATES or cosine:UPDATES."""
     actor_lr_scale: Positive = 1.0
     """The actor's learning rate, as a multiple of the critic's."""
-    model_lr_scale: Positive = 0.3
+    model_lr_scale: Positive = 0.15
     """The reward and value models' learning rate, as a multiple of the critic's."""
-    tau: Rate = 0.01
+    tau: Rate = 0.02
     """Polyak rate of the target networks, applied at each actor update."""
     policy_delay: Count = 2
     """Critic updates for each actor update."""
@@ -104,6 +104,8 @@ class Config:
     """Warm-up steps before the first update."""
     buffer_size: Count = 1_000_000
     """Transitions that the replay buffer holds."""
+    recency: Positive = 2.0
+    """How much replay favours new rows: a sampled row's age is the buffer's times u^recency. 1 is uniform."""
 
     target_entropy: Finite | None = None
     """SAC, energy: the entropy to hold. Unless set, -1/2 for each action dimension (textbook: -1), or for
@@ -175,7 +177,8 @@ class Config:
             _TEXTBOOK | {"policy_delay": 2 if algo == "td3" else 1} if preset == "textbook" else {}
         )
         target = checked("target", options.get("target", implied.get("target", cls.target)), TargetName)
-        settings: dict[str, Any] = _DATA[discrete, from_log] | implied | _TARGETS.get(target, {}) | options
+        pace = _STEADY if algo != "sac" or from_log else {}
+        settings: dict[str, Any] = pace | _DATA[discrete, from_log] | implied | _TARGETS.get(target, {}) | options
         window = checked("window", settings.get("window", cls.window), Count)
         if "batch_size" not in options:
             settings["batch_size"] = math.ceil(settings.get("batch_size", cls.batch_size) / window) * window
@@ -203,9 +206,11 @@ class Config:
 
 _KINDS: dict[str, Any] = {f.name: f.type for f in fields(Config)}
 _CHANGEABLE_ON_RESUME = {"checkpoint_every", "device", "eval_episodes", "eval_time_limit", "tensorboard"}
-_SINCE_VERSION_2: dict[str, Any] = {"reward_decay": 0.0}
+_SINCE_VERSION_2: dict[str, Any] = {"reward_decay": 0.0, "recency": 1.0}
 """Settings that version 1 lacks, with the values at which its runs go on as they began."""
 
+# The quicker pace of the defaults has been measured for SAC online only.
+_STEADY: dict[str, Any] = {"learning_rate": 1e-3, "model_lr_scale": 0.3, "tau": 0.01, "recency": 1.0}
 _ALGOS: dict[str, dict[str, Any]] = {
     "sac": {},
     "td3": {},
@@ -245,6 +250,7 @@ _TEXTBOOK: dict[str, Any] = {
     "initial_alpha": 1.0,
     "exploration_noise": 0.1,
     "saturation_penalty": 0.0,
+    "recency": 1.0,
     "reward_decay": 0.0,
 }
 # The draft's architecture: R̂(s, a), and three time scales with the models fastest and the actor slowest.

@@ -75,8 +75,10 @@ class Replay:
         """A fresh array [batches, window, windows, width] of the rows at `positions`."""
         return self.rows.take(self.positions(rng, batches, window, windows), axis=0)
 
-    def positions(self, rng: np.random.Generator, batches: int, window: int, windows: int) -> np.ndarray:
-        """[batches, window, windows], in which every stored row is equally likely.
+    def positions(
+        self, rng: np.random.Generator, batches: int, window: int, windows: int, recency: float = 1
+    ) -> np.ndarray:
+        """[batches, window, windows], in which every stored row is equally likely unless `recency` is above 1.
 
         A window may run over an episode's end or the ring's head; `continues` is 0 there.
         """
@@ -84,7 +86,11 @@ class Replay:
         ends = np.cumsum(sizes)
         position = rng.integers(ends[-1], size=(batches, 1, windows))
         stream = np.searchsorted(ends, position, side="right") if len(ends) > 1 else 0
-        within = (position - (ends - sizes)[stream] + np.arange(window)[:, None]) % sizes[stream]
+        first = position - (ends - sizes)[stream]
+        if recency != 1:
+            age = (sizes[stream] * rng.random(position.shape) ** recency).astype(int)
+            first = np.array(self.added)[stream] - 1 - age
+        within = (first + np.arange(window)[:, None]) % sizes[stream]
         return (self.offsets[stream] + within).astype(np.int32)
 
     def since(self, added: Sequence[int]) -> np.ndarray:

@@ -46,7 +46,8 @@ def pick(learner: Learner, replay: Replay, block: int) -> Picks:
     """The inputs of a block, which depend on the seed, the block's number and the buffer alone."""
     config, updates = learner.config, block_updates(learner.config)
     rng, shape = stream(config.seed, Purpose.SAMPLING, block), (-1, config.policy_delay, config.batch_size)
-    positions = replay.positions(rng, updates, config.window, config.batch_size // config.window).reshape(shape)
+    windows = config.batch_size // config.window
+    positions = replay.positions(rng, updates, config.window, windows, config.recency).reshape(shape)
     noise = rng.standard_normal((*positions.shape[:2], 2, config.batch_size, learner.layout.actions), np.float32)
     if learner.target.models == "none" or config.model_batch == "shared":
         return Picks(positions, noise, None)

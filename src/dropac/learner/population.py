@@ -27,7 +27,16 @@ _CONTINUOUS = (
 """Settings that the update can take as arrays, with a value for each member."""
 _UNREAD = (
     *("seed", "noise", "env_kwargs", "n_envs", "eta", "normalise_observations", "scale_rewards", "initial_alpha"),
-    *("updates_per_step", "learning_starts", "buffer_size", "holdout", "reward_decay", "eval_every", "eval_episodes"),
+    *(
+        "updates_per_step",
+        "learning_starts",
+        "buffer_size",
+        "holdout",
+        "reward_decay",
+        "recency",
+        "eval_every",
+        "eval_episodes",
+    ),
     *("eval_time_limit", "log_every", "checkpoint_every", "tensorboard", "device"),
 )
 """Settings that the update never reads."""
