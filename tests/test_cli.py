@@ -109,7 +109,10 @@ def test_a_nan_from_the_environment_gets_one_message(cli):
     process = cli.start(f"train probes:Breaking-v0 --steps 2000 {TINY_FLAGS}")
     output, errors = process.communicate()
     assert (process.returncode, output) == (1, "")
-    assert errors.startswith("error: At training step 137, observation[2] is nan.") and errors.count("\n") == 1
+    device, message = errors.splitlines()
+    assert device == "Training on the CPU." and message.startswith(
+        "error: At training step 137, observation[2] is nan."
+    )
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,9 @@ def as_populations(jobs, on_progress=lambda message: None):
 
 
 def distance(first, second):
+    """The mean, because rounding that flips a ReLU moves a few weights by a whole step of Adam."""
     one, other = (dropac.load(each.folder.path).training["learner"] for each in (first, second))
-    return max(np.abs(one[name] - other[name]).max() for name in one if ".params" in name)
+    return np.abs(np.concatenate([np.ravel(one[name] - other[name]) for name in one if ".params" in name])).mean()
 
 
 def test_each_member_learns_what_it_would_alone(tmp_path):
@@ -57,7 +58,7 @@ def test_each_member_learns_what_it_would_alone(tmp_path):
     for number in (1, 2, 4, 6):
         alone = job(tmp_path / f"alone-{number}", **cases[number])
         finish(alone, lambda record: True)
-        assert distance(jobs[number], alone) < 1e-3 < 0.02 < distance(jobs[number], jobs[number - 1])
+        assert distance(jobs[number], alone) < 5e-4 < 5e-3 < distance(jobs[number], jobs[number - 1])
 
 
 def test_members_resume_alone_and_together_and_one_fault_stays_its_own(tmp_path):
@@ -71,7 +72,7 @@ def test_members_resume_alone_and_together_and_one_fault_stays_its_own(tmp_path)
     assert "diverged" in str(outcomes[1]) and all("step 137" in str(outcome) for outcome in outcomes[2:])
     with dropac.resume(short.folder.path) as agent:
         agent.learn(150)
-    assert distance(short, whole) < 1e-3
+    assert distance(short, whole) < 5e-4
 
 
 def test_a_signal_saves_every_member_and_later_waves_wait(tmp_path, monkeypatch):
