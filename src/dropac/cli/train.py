@@ -69,8 +69,12 @@ class Train:
             RunFolder.vacant(Path(out), seed)
         code, log = Code(env, eval_env), None if data is None else log_options.read(data)
         # Every seed's folder is made first, so that `resume` finishes them all wherever this is stopped.
-        # A run from a log is saved at once. An online one needs only its manifest, which the first seed's gives.
-        for seed in seeds if log is not None else seeds[:1]:
+        for seed in seeds:
+            if log is None and seed != seeds[0]:
+                # An online run starts from its manifest alone, so only the first needs a session to check it.
+                first = RunFolder(Path(out, f"seed-{seeds[0]}")).manifest()
+                RunFolder.vacant(Path(out), seed).create(replace(first, config=replace(first.config, seed=seed)))
+                continue
             seeded = options | {"seed": seed}
             with closing(
                 Session.online(seeded, code) if log is None else Session.offline(seeded, code, log)
@@ -78,8 +82,6 @@ class Train:
                 out = out or _unused_folder(Path(data).stem if data else env, session.config)
                 session.record_into(Path(out), steps)
         folders = [RunFolder(Path(out, f"seed-{seed}")) for seed in seeds]
-        for seed, folder in list(zip(seeds, folders, strict=True))[1:] if log is None else ():
-            folder.create(replace(session.manifest(), config=replace(session.config, seed=seed)))
         try:
             finish_runs(Path(out), [Job(folder, steps, code) for folder in folders], self.json)
         except Exception:

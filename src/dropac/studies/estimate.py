@@ -23,8 +23,9 @@ CPU_RATE_FACTOR = 1.4
 CPU_STEP_SECONDS = 130e-6
 """Acting, storing and sampling."""
 
-GPU_ENV_FACTOR = 1.5
-GPU_STEP_SECONDS = 40e-6
+GPU_ENV_FACTOR = 1.7
+GPU_STEP_SECONDS = 170e-6
+"""What a member costs its core for each step. These were measured on a Xeon that fed an H100."""
 GPU_UPDATE_SECONDS = 0.3e-3
 """One update of one compiled program, whose members all update together."""
 
