@@ -125,4 +125,5 @@ def _config_under(config: Config, target: str) -> Config:
     # A schedule may have decayed to 0 by the checkpoint, and then nothing would be refitted.
     changes |= {"batch_size": math.ceil(config.batch_size / window) * window, "schedule": None, "device": "cpu"}
     # The order of the rows that a refit is given means nothing.
-    return replace(config, **changes | {"recency": 1.0})
+    changes["recency"] = 1.0
+    return replace(config, **changes)
