@@ -76,7 +76,8 @@ def test_members_resume_alone_and_together_and_one_fault_stays_its_own(tmp_path)
 
 
 def test_a_signal_saves_every_member_and_later_waves_wait(tmp_path, monkeypatch):
-    monkeypatch.setattr(populations, "_MOST_AT_ONCE", 2)
+    monkeypatch.setattr(populations, "_MOST_A_CORE", 2)
+    monkeypatch.setattr(populations, "_stepping_cores", lambda: 1)
     jobs, sent = [job(tmp_path / str(seed), steps=50_000, seed=seed) for seed in range(3)], []
 
     def interrupt(message):

@@ -71,3 +71,5 @@ def test_recency_favours_the_newest_rows_of_each_stream_also_after_wrapping(adde
     rows = LAYOUT.unpack(replay.rows[replay.positions(np.random.default_rng(0), 1, 1, 20_000, recency=2).ravel()])
     ages = added - 1 - rows.observation[:, 0]
     assert [np.mean(ages < 4), np.mean(ages < 25), rows.reward.mean()] == pytest.approx([0.2, 0.5, 0.5], abs=0.015)
+    windows = replay.rows[replay.positions(np.random.default_rng(0), 1, 4, 20_000, recency=2).ravel(), 0]
+    assert np.mean(windows == added - 100) < 0.01

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shutil
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -85,8 +86,9 @@ class Train:
         try:
             finish_runs(Path(out), [Job(folder, steps, code) for folder in folders], self.json)
         except Exception:
-            for folder in folders:
-                folder.discard_if_unused()
+            # A run that failed before any seed recorded anything must not stand in the way of the corrected command.
+            for folder in folders if all(map(RunFolder.is_unused, folders)) else ():
+                shutil.rmtree(folder.path)
             raise
 
     def _options(self, arguments: list[str]) -> dict[str, Any]:

@@ -89,7 +89,8 @@ class Replay:
         first = position - (ends - sizes)[stream]
         if recency != 1:
             age = (sizes[stream] * rng.random(position.shape) ** recency).astype(int)
-            first = np.array(self.added)[stream] - 1 - age
+            # The window ends at that age. One that began there would often run over the head, into the oldest rows.
+            first = np.array(self.added)[stream] - window - age
         within = (first + np.arange(window)[:, None]) % sizes[stream]
         return (self.offsets[stream] + within).astype(np.int32)
 

@@ -3,7 +3,6 @@
 import importlib.metadata
 import json
 import platform
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -70,12 +69,9 @@ class RunFolder:
             raise InputError(f"Cannot create {self.path}: {error.strerror}. Choose another --out.") from error
         self.write_manifest(manifest)
 
-    def discard_if_unused(self) -> None:
-        """A run that failed before it recorded anything must not stand in the way of the corrected command."""
+    def is_unused(self) -> bool:
         with self.locked():
-            unused = not self.checkpoint.exists() and not (self.metrics.exists() and self.metrics.stat().st_size)
-        if unused:
-            shutil.rmtree(self.path)
+            return not self.checkpoint.exists() and not (self.metrics.exists() and self.metrics.stat().st_size)
 
     def write_manifest(self, manifest: Manifest) -> None:
         fields = asdict(manifest)

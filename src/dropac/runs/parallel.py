@@ -61,6 +61,11 @@ def run_jobs(
                     workers.pop(worker.pipe).pipe.close()
                     if more:
                         hire(worker.core)
+        except KeyboardInterrupt:
+            # The second Ctrl-C, for an environment that hangs.
+            for worker in workers.values():
+                worker.process.kill()
+            raise
         finally:
             stop.value = True
             for pipe in workers:

@@ -21,8 +21,8 @@ from dropac.runs.jobs import Job, Outcome, finish
 from dropac.runs.parallel import Report, portable, run_jobs, usable_cores
 from dropac.runs.seats import Seat, SeatEngine, SharedTree, serve
 
-_MOST_AT_ONCE = 512
-"""Each member holds a pipe open, and systems often allow a process 1,024 files."""
+_MOST_A_CORE = 32
+"""More gain no speed, and would overfill the pipe through which a new process is given them."""
 _MEMORY_SHARE = 0.6
 _BYTES_BESIDE_THE_BUFFER = 40_000_000
 _CHECKPOINT_SECONDS = 600
@@ -69,12 +69,21 @@ def grouped(members: Sequence[Member]) -> list[list[Member]]:
 
 def finish_members(members: Sequence[Member], device: Any, on_progress: Callable[[Any], Any]) -> dict[int, Outcome]:
     """By the jobs' numbers. `on_progress` gets a job's number and its latest record."""
+    if hasattr(psutil, "RLIMIT_NOFILE"):
+        # Each member takes two open files here, and the usual soft limit is 1,024.
+        process = psutil.Process()
+        process.rlimit(psutil.RLIMIT_NOFILE, (process.rlimit(psutil.RLIMIT_NOFILE)[1],) * 2)
     outcomes: dict[int, Outcome] = {}
     for wave in _waves(members, device):
         outcomes |= _finish_wave(wave, device, on_progress)
         if None in outcomes.values():
             break
     return outcomes
+
+
+def _stepping_cores() -> int:
+    """One core is left to feed the device."""
+    return max(len(usable_cores()) - 1, 1)
 
 
 def _waves(members: Sequence[Member], device: Any) -> Iterator[list[Member]]:
@@ -86,7 +95,7 @@ def _waves(members: Sequence[Member], device: Any) -> Iterator[list[Member]]:
     for group in grouped(members):
         size = 4 * group[0].layout.width * max(member.capacity for member in group) + _BYTES_BESIDE_THE_BUFFER
         for member in group:
-            if wave and (used + size > budget or len(wave) == _MOST_AT_ONCE):
+            if wave and (used + size > budget or len(wave) == _MOST_A_CORE * _stepping_cores()):
                 yield wave
                 wave, used = [], 0
             wave.append(member)
@@ -109,8 +118,7 @@ def _finish_wave(wave: list[Member], device: Any, on_progress: Callable[[Any], A
                 seats, server = _seated(group, device)
                 seated += zip(group, seats, strict=True)
                 served.append(threads.submit(server))
-            # One core is left to feed the device.
-            count = min(len(wave), max(len(usable_cores()) - 1, 1))
+            count = min(len(wave), _stepping_cores())
             crews = [seated[first::count] for first in range(count)]
             results = run_jobs([partial(_finish_crew, crew) for crew in crews], on_progress, leave_seats_to_members)
         finally:

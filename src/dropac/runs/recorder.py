@@ -50,6 +50,8 @@ class Recorder:
             self.save()
 
     def save(self) -> None:
+        # This waits for the device, and in a population for other members, which is no cost of saving.
+        self.loop.policy()
         started = time.monotonic()
         for file in self._files:
             os.fsync(file.fileno())

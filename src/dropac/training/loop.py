@@ -86,7 +86,8 @@ class Loop:
         if self.collector is None:
             self.steps, self.offline_steps, records = before + 1, self.offline_steps + 1, []
         else:
-            records = self._step_environments(self.collector)
+            # An environment may itself have asked for the policy, before this step was counted.
+            records, self._policy = self._step_environments(self.collector), None
         # After a log there is enough in the buffer to need no warm-up.
         waiting = self.offline_steps or config.learning_starts
         updates_due = self.offline_steps + (self.steps - waiting) * config.updates_per_step
