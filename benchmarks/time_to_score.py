@@ -105,11 +105,11 @@ def draw(path, timed):
             seconds, scores = case.clock(timed), case.read("score")
             axes.plot(seconds, scores.mean(0), color=colour, label=name)
             axes.fill_between(seconds, *np.transpose([*map(mean_interval, scores.T)]), color=colour, alpha=0.15, lw=0)
-        axes.set(title=env.removesuffix("-v5") + (f", reward noise σ = {std}" if std else ""), xlabel="seconds", xlim=0)
+        axes.set(title=env.removesuffix("-v5") + (f", noise σ = {std}" if std else ""), xlabel="seconds", xlim=0)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     figure.axes[0].set_ylabel("clean return")
-    figure.axes[0].legend(frameon=False, loc="lower right")
+    figure.axes[0].legend(frameon=False, loc="upper right")
     figure.savefig(path)
 
 
