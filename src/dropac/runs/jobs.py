@@ -39,6 +39,9 @@ class Job:
     curve: bool = True
     checkpoint_seconds: float = CHECKPOINT_SECONDS
 
+    def device(self) -> str:
+        return self.changes.get("device") or self.folder.manifest().config.device
+
 
 def finish(job: Job, report: Callable[[Record], bool]) -> Summary | None:
     """The run's summary, or None if it was stopped short. `report` gets the latest episode, and may say to stop."""

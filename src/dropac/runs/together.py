@@ -51,7 +51,7 @@ def _finish_numbered(number: int, job: Job, report: Report) -> Outcome:
 def _gpu_of(job: Job) -> Any:
     """None also for a job whose settings cannot be met, which fails when its turn comes."""
     try:
-        device = find_device(job.changes.get("device") or job.folder.manifest().config.device)
+        device = find_device(job.device())
     except (DropacError, OSError):
         return None
     return device if device.platform == "gpu" else None

@@ -64,7 +64,7 @@ class _Dispatch:
         waiting = sum(not attempt.started for attempt in self.asked.values())
         for _ in range(min(len(self.queue), _MOST_WAITING - waiting)):
             index = self.queue.popleft()
-            on_gpu = self._device(self.jobs[index]) == "cuda"
+            on_gpu = self.jobs[index].device() == "cuda"
             worker = self.worker_class.options(num_cpus=1, num_gpus=GPU_SHARE * on_gpu).remote(on_gpu)
             self.asked[worker.version.remote()] = _Attempt(index, worker)
 
@@ -124,7 +124,3 @@ class _Dispatch:
     def _end(self, attempt: _Attempt) -> None:
         attempt.held.close()
         self.ray.kill(attempt.worker)
-
-    @staticmethod
-    def _device(job: Job) -> str:
-        return job.changes.get("device") or job.folder.manifest().config.device
