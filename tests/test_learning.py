@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box
 from probes import SMALL, Probe, aiming
+from scipy.signal import lfilter
 
 import dropac
 from dropac.learner.denoising import adapted_eta
@@ -78,6 +79,15 @@ class TestEtaRule:
 
     def test_heavy_tailed_noise_is_removed(self):
         assert self.eta(self.signal + 2 * self.rng.standard_t(3, 4096), self.signal) < 0.15
+
+    @pytest.mark.parametrize("correlation", [0.5, 0.9])
+    def test_autocorrelated_noise_is_removed(self, correlation):
+        rewards = self.signal + 3 * lfilter([(1 - correlation**2) ** 0.5], [1, -correlation], self.noise)
+        assert self.eta(rewards, self.signal) < 0.3
+
+    def test_smooth_misfit_is_not_taken_for_autocorrelated_noise(self):
+        assert self.eta(self.signal, 0) == self.eta(np.sin(np.arange(4096) / 2), 0) == 1
+        assert self.eta(self.signal + 0.7 * self.noise, 0) == 1
 
     def test_a_good_model_of_clean_rewards_is_not_used(self):
         assert self.eta(self.signal, self.signal + 0.05 * self.noise) == 1

@@ -10,7 +10,7 @@ from dropac.diagnostics.results import RewardModelFigures
 from dropac.diagnostics.sampling import errors, variance
 from dropac.diagnostics.simulator import Continuations
 from dropac.diagnostics.variants import Variant
-from dropac.learner.denoising import white_noise_bound
+from dropac.learner.denoising import noise_variance
 
 
 def reward_model_figures(variant: Variant, continuations: Continuations | None) -> RewardModelFigures:
@@ -49,4 +49,4 @@ def redrawn_noise(variant: Variant, rows: np.ndarray, count: int, rng: np.random
 
 def _squared_error_and_noise(variant: Variant) -> tuple[float, float]:
     rewards, residuals = variant.models.scored
-    return float(np.mean(residuals**2)), white_noise_bound(rewards, residuals)
+    return float(np.mean(residuals**2)), noise_variance(rewards, residuals)

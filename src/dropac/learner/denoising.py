@@ -1,7 +1,7 @@
 """How much of the reward model's residual to keep: the rule for η.
 
-A residual is noise, which should go, plus misfit, which is real reward and should stay. The rule takes the
-smallest of several upper bounds on the variance of white noise, and treats the rest as misfit. It reads
+A residual is noise, which should go, plus misfit, which is real reward and should stay. The rule finds the most
+noise, white or autoregressive, that the rewards and residuals leave room for, and treats the rest as misfit. It reads
 consecutive transitions that the model was scored on before it trained on them.
 """
 
@@ -14,29 +14,28 @@ _UNSEEN_MISFIT = 0.15
 """Misfit that looks like noise is taken to be this share of the variance that the model explains."""
 _MISFIT_WEIGHT = 2.0
 """Misfit is a bias, which more samples do not average away as they do noise."""
-_SQUARED_CHANGE_AT_90_PERCENT = 2 * 1.645**2
-"""The 90th percentile of the squared difference of two standard normal draws."""
-
-
-def white_noise_bound(rewards: np.ndarray, residuals: np.ndarray) -> float:
-    """White noise adds its variance to the residual, and twice that to each step-to-step change."""
-    changes, rank = np.diff(rewards), int(0.9 * (len(rewards) - 1))
-    # Rare large rewards leave most changes small, as noise would not. The factor allows for heavy tails.
-    typical = 2 * np.partition(changes**2, rank)[rank] / _SQUARED_CHANGE_AT_90_PERCENT
-    return min(_mean_square(residuals), _mean_square(np.diff(residuals)) / 2, _mean_square(changes) / 2, float(typical))
-
-
-def _mean_square(values: np.ndarray) -> float:
-    return float(values @ values) / len(values)
+_STRONGEST_CORRELATION = 0.95
+"""Slower noise than this cannot be told from misfit."""
+_SQUARED_NORMAL_QUANTILES = {0.5: 0.6745**2, 0.9: 1.645**2}
 
 
 def adapted_eta(rewards: np.ndarray, residuals: np.ndarray, reward_variance: float) -> float:
     """Misfit over noise, up to 1. `reward_variance` is that of all rewards so far."""
     if len(rewards) < _FEWEST_TRANSITIONS:
         return 1.0
-    noise, unexplained = white_noise_bound(rewards, residuals), _mean_square(residuals)
-    misfit = _MISFIT_WEIGHT * (unexplained - noise) + _UNSEEN_MISFIT * max(reward_variance - unexplained, 0)
+    unexplained = _mean_square(residuals)
+    unseen = _UNSEEN_MISFIT * max(reward_variance - unexplained, 0)
+    if unseen >= unexplained:
+        return 1.0
+    noise = noise_variance(rewards, residuals)
+    misfit = _MISFIT_WEIGHT * (unexplained - noise) + unseen
     return 1.0 if misfit >= noise else misfit / noise
+
+
+def noise_variance(rewards: np.ndarray, residuals: np.ndarray) -> float:
+    return min(
+        max(_white_noise(rewards, residuals), _autoregressive_noise(rewards, residuals)), _mean_square(residuals)
+    )
 
 
 def unexplained_share(rewards: np.ndarray, residuals: np.ndarray, reward_variance: float) -> float | None:
@@ -44,3 +43,36 @@ def unexplained_share(rewards: np.ndarray, residuals: np.ndarray, reward_varianc
     if len(rewards) < _FEWEST_TRANSITIONS or reward_variance == 0:
         return None
     return min(1.0, _mean_square(residuals) / max(reward_variance, float(rewards.var())))
+
+
+def _white_noise(rewards: np.ndarray, residuals: np.ndarray) -> float:
+    """White noise adds its variance to the residual, and twice that to each step-to-step change."""
+    changes = np.diff(rewards)
+    # Rare large rewards leave most changes small, as noise would not. Not halving it allows for heavy tails.
+    typical = _normal_variance(changes, 0.9)
+    return min(_mean_square(np.diff(residuals)) / 2, _mean_square(changes) / 2, typical)
+
+
+def _autoregressive_noise(rewards: np.ndarray, residuals: np.ndarray) -> float:
+    """Taking out what each step carries over from the last leaves white noise."""
+    changes = np.diff(residuals)
+    # White noise on top of smooth misfit is correlated too, but each of its changes tends to undo the last.
+    by_changes = 1 + 2 * _correlation(changes) + 4 / np.sqrt(len(changes))
+    correlation = max(min(_correlation(residuals), by_changes, _STRONGEST_CORRELATION), 0.0)
+    fresh_changes = (np.diff(series[1:] - correlation * series[:-1]) for series in (rewards, residuals))
+    # By the median, because misfit comes in bursts.
+    return min(_normal_variance(each, 0.5) for each in fresh_changes) / 2 / (1 - correlation**2)
+
+
+def _normal_variance(values: np.ndarray, quantile: float) -> float:
+    """The variance of the centred normal distribution whose square has the same quantile."""
+    rank = int(quantile * len(values))
+    return float(np.partition(values**2, rank)[rank]) / _SQUARED_NORMAL_QUANTILES[quantile]
+
+
+def _correlation(values: np.ndarray) -> float:
+    return float(values[1:] @ values[:-1]) / (float(values @ values) or 1.0)
+
+
+def _mean_square(values: np.ndarray) -> float:
+    return float(values @ values) / len(values)
