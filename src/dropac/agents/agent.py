@@ -11,7 +11,8 @@ import numpy as np
 
 from dropac.agents.callbacks import Logger, watching
 from dropac.agents.keywords import environment_among, settings_and_code
-from dropac.config import Algo, Config, Count, Whole, checked
+from dropac.checks import Count, Whole, checked
+from dropac.config import Algo, Config
 from dropac.envs.source import stored_id
 from dropac.errors import InputError
 from dropac.inference.policy import Policy, load

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import tyro
 
+from dropac.checks import Count, Whole, checked
 from dropac.cli.options import Switch, keyword_arguments
 from dropac.cli.output import number, print_result, with_interval
-from dropac.config import Count, Whole, checked
 from dropac.errors import InputError
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tyro
 
+from dropac.checks import checked
 from dropac.cli.options import Switch
 from dropac.cli.output import say
-from dropac.config import checked
 from dropac.errors import InputError
 
 if TYPE_CHECKING:

@@ -10,9 +10,10 @@ from typing import Annotated, Any
 
 import tyro
 
+from dropac.checks import Count, Whole, checked
 from dropac.cli.log_options import LogFlags, LogOptions
 from dropac.cli.options import Settings, Switch, keyword_arguments, typed_flags
-from dropac.config import Config, Count, Whole, checked
+from dropac.config import Config
 from dropac.errors import InputError
 from dropac.studies.spelling import read_toml
 
@@ -64,27 +65,15 @@ class Train:
         from dropac.cli.seeds import finish_runs
         from dropac.runs.folder import RunFolder
         from dropac.runs.jobs import Job
-        from dropac.runs.session import Code, Session
+        from dropac.runs.session import Code
 
         for seed in seeds if out else ():
             RunFolder.vacant(Path(out), seed)
         code, log = Code(env, eval_env), None if data is None else log_options.read(data)
-        # Every seed's folder is made first, so that `resume` finishes them all wherever this is stopped.
-        for seed in seeds:
-            if log is None and seed != seeds[0]:
-                # An online run starts from its manifest alone, so only the first needs a session to check it.
-                first = RunFolder(Path(out, f"seed-{seeds[0]}")).manifest()
-                RunFolder.vacant(Path(out), seed).create(replace(first, config=replace(first.config, seed=seed)))
-                continue
-            seeded = options | {"seed": seed}
-            with closing(
-                Session.online(seeded, code) if log is None else Session.offline(seeded, code, log)
-            ) as session:
-                out = out or _unused_folder(Path(data).stem if data else env, session.config)
-                session.record_into(Path(out), steps)
-        folders = [RunFolder(Path(out, f"seed-{seed}")) for seed in seeds]
+        out = _make_folders(out, Path(data).stem if data else env, seeds, steps, options, code, log)
+        folders = [RunFolder(out / f"seed-{seed}") for seed in seeds]
         try:
-            finish_runs(Path(out), [Job(folder, steps, code) for folder in folders], self.json)
+            finish_runs(out, [Job(folder, steps, code) for folder in folders], self.json)
         except Exception:
             # A run that failed before any seed recorded anything must not stand in the way of the corrected command.
             for folder in folders if all(map(RunFolder.is_unused, folders)) else ():
@@ -137,6 +126,28 @@ class Resume:
         code, folders = Code(self.env, self.eval_env), RunFolder.found_in(self.folder)
         jobs = [Job(folder, steps or folder.manifest().steps, code, changes, self.online) for folder in folders]
         finish_runs(self.folder, jobs, self.json)
+
+
+def _make_folders(
+    out: str | None, name: str, seeds: tuple[int, ...], steps: int, options: dict[str, Any], code: Any, log: Any
+) -> Path:
+    """Every seed's folder is made first, so that `resume` finishes them all wherever training is stopped."""
+    from dropac.runs.folder import RunFolder
+    from dropac.runs.session import Session
+
+    root = Path(out) if out else None
+    # An online run starts from its manifest alone, so only the first needs a session to check it.
+    with_session, copied = (seeds[:1], seeds[1:]) if log is None else (seeds, ())
+    for seed in with_session:
+        seeded = options | {"seed": seed}
+        with closing(Session.online(seeded, code) if log is None else Session.offline(seeded, code, log)) as session:
+            root = root or _unused_folder(name, session.config)
+            session.record_into(root, steps)
+            manifest = session.manifest()
+    assert root is not None
+    for seed in copied:
+        RunFolder.vacant(root, seed).create(replace(manifest, config=replace(manifest.config, seed=seed)))
+    return root
 
 
 def _unused_folder(env: str, config: Config) -> Path:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 
-from dropac.config import Positive, Whole, checked
+from dropac.checks import Positive, Whole, checked
 from dropac.diagnostics.budget import Budget
 from dropac.diagnostics.evidence import Evidence, from_buffer, from_simulator, restorable
 from dropac.diagnostics.gradient import gradient_figures, policy_gradients, relative_error

@@ -13,7 +13,7 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
-from dropac.config import Finite, Fraction, NonNegative, checked
+from dropac.checks import Finite, Fraction, NonNegative, checked
 from dropac.errors import InputError, did_you_mean
 from dropac.maths.streams import Purpose, stream
 

@@ -32,7 +32,7 @@ class Picks(NamedTuple):
         return Draw(rows.take(self.positions, axis=0), self.noise, model_rows)
 
 
-class Outcome(NamedTuple):
+class BlockResult(NamedTuple):
     metrics: Metrics
     acting: LearnerState
     """The parts of the state that the host reads between blocks. The others are None."""
@@ -60,9 +60,9 @@ def example_picks(learner: Learner) -> Picks:
     return pick(learner, Replay.holding(learner.layout, np.zeros((1, learner.layout.width), np.float32)), 0)
 
 
-def run_block(learner: Learner, state: LearnerState, scales: Scales, draws: Draw) -> tuple[LearnerState, Outcome]:
+def run_block(learner: Learner, state: LearnerState, scales: Scales, draws: Draw) -> tuple[LearnerState, BlockResult]:
     state, metrics = jax.lax.scan(partial(update, learner, scales), state, draws)
-    return state, Outcome(jax.tree.map(jnp.mean, metrics), acting_parts(learner, state))
+    return state, BlockResult(jax.tree.map(jnp.mean, metrics), acting_parts(learner, state))
 
 
 def acting_parts(learner: Learner, state: LearnerState) -> LearnerState:

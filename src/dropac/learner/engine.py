@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from dropac.data.replay import Replay
-from dropac.learner.blocks import Outcome, example_picks, pick, run_block
+from dropac.learner.blocks import BlockResult, example_picks, pick, run_block
 from dropac.learner.devices import compiled, find_device
 from dropac.learner.parts import Learner
 from dropac.learner.state import LearnerState, Scales
@@ -33,14 +33,14 @@ class Engine(ABC):
     def start(self, scales: Scales, replay: Replay, block: int) -> None: ...
 
     @abstractmethod
-    def finish(self) -> Outcome:
+    def finish(self) -> BlockResult:
         """Waits for the oldest block that has not been finished."""
 
 
 class SoloEngine(Engine):
     def __init__(self, learner: Learner) -> None:
         self.learner, self.device = learner, find_device(learner.config.device)
-        self._outcomes: deque[Outcome] = deque()
+        self._results: deque[BlockResult] = deque()
         self._compiled: Any = None
         self.set_state(learner.initial_state())
 
@@ -61,8 +61,8 @@ class SoloEngine(Engine):
 
     def start(self, scales: Scales, replay: Replay, block: int) -> None:
         draws = pick(self.learner, replay, block).gathered(replay.rows)
-        (self._state, outcome), self._settled = self._compiled(self._state, scales, draws), None
-        self._outcomes.append(jax.copy_to_host_async(outcome))
+        (self._state, result), self._settled = self._compiled(self._state, scales, draws), None
+        self._results.append(jax.copy_to_host_async(result))
 
-    def finish(self) -> Outcome:
-        return jax.tree.map(np.array, self._outcomes.popleft())
+    def finish(self) -> BlockResult:
+        return jax.tree.map(np.array, self._results.popleft())

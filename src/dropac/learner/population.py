@@ -13,7 +13,7 @@ import numpy as np
 from dropac.config import Config
 from dropac.data.rows import RowLayout
 from dropac.inference.network import Normaliser
-from dropac.learner.blocks import Outcome, Picks, example_picks, run_block
+from dropac.learner.blocks import BlockResult, Picks, example_picks, run_block
 from dropac.learner.devices import compiled
 from dropac.learner.parts import Learner
 from dropac.learner.state import LearnerState, Scales
@@ -60,7 +60,7 @@ def program_of(config: Config, layout: RowLayout) -> Hashable:
 
 
 class Population:
-    """Inputs, outcomes and the state have a leading axis of members. `capacity` is the rows of one buffer."""
+    """Inputs, results and the state have a leading axis of members. `capacity` is the rows of one buffer."""
 
     def __init__(self, configs: Sequence[Config], layout: RowLayout, capacity: int, device: Any) -> None:
         self.members, self.device, self.learner = len(configs), device, Learner.of(configs[0], layout)
@@ -75,7 +75,7 @@ class Population:
         rows = jax.ShapeDtypeStruct(self._rows_shape, np.float32)
         self._arguments = (self._state, self._settings, rows, self.inputs)
         self._program = jax.jit(jax.vmap(partial(_member_block, self.learner)))
-        self.outcomes: Outcome = jax.eval_shape(self._program, *self._arguments)[1]
+        self.results: BlockResult = jax.eval_shape(self._program, *self._arguments)[1]
 
     def compile(self) -> None:
         self._run = compiled(self._program, self.device, *self._arguments)
@@ -101,10 +101,10 @@ class Population:
                 blank[: len(owners) - first] = column[first : first + size]
             self._rows = self._write(self._rows, *writes)
 
-    def run(self, inputs: Inputs) -> Outcome:
-        self._state, outcomes = self._run(self._state, self._settings, self._rows, inputs)
+    def run(self, inputs: Inputs) -> BlockResult:
+        self._state, results = self._run(self._state, self._settings, self._rows, inputs)
         self._fetched = None
-        return jax.device_get(outcomes)
+        return jax.device_get(results)
 
     def _blank_writes(self) -> tuple[np.ndarray, ...]:
         size = self.members * _WRITES_A_MEMBER
@@ -118,7 +118,7 @@ def _write_rows(buffers: Array, owners: Array, positions: Array, rows: Array) ->
 
 def _member_block(
     learner: Learner, state: LearnerState, settings: dict[str, Array], rows: Array, inputs: Inputs
-) -> tuple[LearnerState, Outcome]:
+) -> tuple[LearnerState, BlockResult]:
     # Past the config's checks, which each member's own has been through and a traced value cannot.
     config = copy.copy(learner.config)
     vars(config).update(settings)

@@ -4,14 +4,21 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.special import stdtrit
+
+
+def student_quantile(degrees: float) -> float:
+    """How many standard errors a 95% interval reaches to each side."""
+    # Imported late: it takes longer than NumPy does, and a run of one seed never needs it.
+    from scipy.special import stdtrit
+
+    return stdtrit(degrees, 0.975)
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
     """Student's 95% interval for the mean. A single value has none."""
     if len(values) < 2:
         return None
-    half_width = stdtrit(len(values) - 1, 0.975) * np.std(values, ddof=1) / math.sqrt(len(values))
+    half_width = student_quantile(len(values) - 1) * np.std(values, ddof=1) / math.sqrt(len(values))
     return float(np.mean(values) - half_width), float(np.mean(values) + half_width)
 
 
@@ -46,6 +53,6 @@ class Bootstrap:
 
 def bootstrap_interval(draws: np.ndarray, degrees: float) -> tuple[float, float]:
     """The 95% interval that holds both the percentile interval, which follows skew, and Student's."""
-    half_width = stdtrit(degrees, 0.975) * draws[1:].std()
+    half_width = student_quantile(degrees) * draws[1:].std()
     low, high = np.quantile(draws[1:], [0.025, 0.975])
     return float(min(low, draws[0] - half_width)), float(max(high, draws[0] + half_width))

@@ -8,9 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.optimize import nnls
-from scipy.special import stdtrit
 
-from dropac.maths.intervals import Bootstrap
+from dropac.maths.intervals import Bootstrap, student_quantile
 from dropac.maths.streams import Purpose, stream
 from dropac.ope.draws import Draws, degrees_of_freedom
 from dropac.ope.episodes import by_episode, corrected_returns, discounted_steps, folds, following, steps_left
@@ -111,7 +110,7 @@ class Estimators:
             return np.zeros(1)
         # The same numbers for every policy, so that what their fits share cancels in a difference.
         noise = stream(self.seed, Purpose.BOOTSTRAP, 1).standard_normal((Bootstrap.RESAMPLES, count))
-        scale = np.sqrt((count - 1) / count) * stdtrit(count - 1, 0.975) / 1.96
+        scale = np.sqrt((count - 1) / count) * student_quantile(count - 1) / 1.96
         return np.append(0, scale * noise @ (by_fold - by_fold.mean()))
 
     def _unseen(self, surprises: np.ndarray, steps: int) -> tuple[float, float]:

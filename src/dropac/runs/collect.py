@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dropac.config import Count, Fraction, Whole, checked
+from dropac.checks import Count, Fraction, Whole, checked
 from dropac.data.logs.log import Log
 from dropac.data.logs.read import read_log
 from dropac.envs.source import opened_for_evaluation

@@ -138,7 +138,7 @@ def _seated(group: list[Member], device: Any) -> tuple[list[Seat], Callable[[], 
     """The members' seats, and the function that serves them."""
     capacity = max(member.capacity for member in group)
     population = Population([member.config for member in group], group[0].layout, capacity, device)
-    shared = SharedTree(population.inputs), SharedTree(population.outcomes)
+    shared = SharedTree(population.inputs), SharedTree(population.results)
     near_ends, far_ends = zip(*(Pipe() for _ in group), strict=True)
 
     def server() -> None:

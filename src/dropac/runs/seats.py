@@ -1,6 +1,6 @@
 """The exchange between a population, in the process that holds the device, and its members, in others.
 
-A member is an ordinary run whose engine is a seat. Each block's inputs and outcomes cross in shared memory, which
+A member is an ordinary run whose engine is a seat. Each block's inputs and results cross in shared memory, which
 has room for two blocks; requests, new rows and states cross by a pipe, whose closing gives the seat up.
 """
 
@@ -18,7 +18,7 @@ import numpy as np
 
 from dropac.data.replay import Replay
 from dropac.errors import InputError, TrainingError
-from dropac.learner.blocks import Outcome, pick
+from dropac.learner.blocks import BlockResult, pick
 from dropac.learner.engine import Engine
 from dropac.learner.parts import Learner
 from dropac.learner.population import Inputs, NewRows, Population
@@ -50,7 +50,7 @@ class Seat:
     capacity: int
     pipe: Connection
     inputs: SharedTree
-    outcomes: SharedTree
+    results: SharedTree
 
 
 class _BlockRequest(NamedTuple):
@@ -65,7 +65,7 @@ class SeatEngine(Engine):
 
     def __init__(self, seat: Seat, turn: threading.Lock, learner: Learner) -> None:
         self.seat, self.turn, self.learner = seat, turn, learner
-        self._inputs, self._outcomes = (shared.slots(seat.member) for shared in (seat.inputs, seat.outcomes))
+        self._inputs, self._results = (shared.slots(seat.member) for shared in (seat.inputs, seat.results))
         self._started = self._finished = 0
         self._sent: list[int] = []
         self._settled: LearnerState | None = learner.initial_state()
@@ -95,11 +95,11 @@ class SeatEngine(Engine):
             pipe.send(request)
         self._started, self._settled = self._started + 1, None
 
-    def finish(self) -> Outcome:
+    def finish(self) -> BlockResult:
         with self._waiting() as pipe:
             pipe.recv()
         self._finished += 1
-        return jax.tree.map(np.array, self._outcomes[(self._finished - 1) % _SLOTS])
+        return jax.tree.map(np.array, self._results[(self._finished - 1) % _SLOTS])
 
     @contextmanager
     def _waiting(self) -> Iterator[Connection]:
@@ -113,9 +113,9 @@ class SeatEngine(Engine):
             self.turn.acquire()
 
 
-def serve(population: Population, pipes: Sequence[Connection], inputs: SharedTree, outcomes: SharedTree) -> None:
+def serve(population: Population, pipes: Sequence[Connection], inputs: SharedTree, results: SharedTree) -> None:
     """Runs a block whenever every member that is left has asked for one. An empty seat repeats its last."""
-    seated, slots = {pipe: member for member, pipe in enumerate(pipes)}, [inputs.slots(), outcomes.slots()]
+    seated, slots = {pipe: member for member, pipe in enumerate(pipes)}, [inputs.slots(), results.slots()]
     population.compile()
     block = 0
     while requests := _gather(population, seated):

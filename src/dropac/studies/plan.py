@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from dropac.config import Config, checked
+from dropac.checks import checked
+from dropac.config import Config
 from dropac.errors import InputError
 from dropac.runs.folder import Manifest, RunFolder
 from dropac.runs.jobs import Job, Summary

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dropac.config import Config, Count, Whole, checked
+from dropac.checks import Count, Whole, checked
+from dropac.config import Config
 from dropac.errors import InputError, did_you_mean
 from dropac.studies.spelling import LISTS, plain_value, read_toml, with_plain_names
 

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from dropac.config import Count, NonNegative, checked
+from dropac.checks import Count, NonNegative, checked
 from dropac.envs.noise import CLEAN_REWARD
 
 
