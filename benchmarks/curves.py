@@ -1,6 +1,6 @@
 """One learner's score against steps and seconds, measured in the same way for dropac and for its peers.
 
-    python benchmarks/curves.py '{"learner": "sbx.SAC", "env": "Hopper-v5", "std": 0, "seed": 0, "steps": 100000, ...}'
+    python benchmarks/curves.py '{"learner": "sbx.SAC", "env": "Hopper-v5", "std": 0, "scored_at": [5000], ...}'
 
 It runs in the learner's own environment, and prints one JSON line. The clock starts with the process, and stands still
 while a policy is scored.
@@ -33,15 +33,15 @@ def clean_score(model, env, seed):
     return total / EPISODES
 
 
-def curve(learner, env, std, seed, steps, every, launched):
+def curve(learner, env, std, seed, scored_at, options, launched):
     library, algo = learner.split(".")
     rng, training = np.random.default_rng(seed), gym.make(env)
     if std:
         training = gym.wrappers.TransformReward(training, lambda reward: reward + std * rng.normal())
-    model = getattr(importlib.import_module(library), algo)("MlpPolicy", training, seed=seed)
+    model = getattr(importlib.import_module(library), algo)("MlpPolicy", training, seed=seed, **options)
     points, scoring = [], 0.0
-    for step in range(every, steps + 1, every):
-        model.learn(every, reset_num_timesteps=False)
+    for step in scored_at:
+        model.learn(step - model.num_timesteps, reset_num_timesteps=False)
         # Both libraries update in the background, and acting waits for that to end.
         model.predict(training.observation_space.sample())
         paused = time.time()

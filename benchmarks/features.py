@@ -56,8 +56,8 @@ def predict(size):
 
 
 def train(size):
-    line = f"train {TASK} --steps {4000 * size} --out {fresh('run')}"
-    return "4,000 steps", line, lambda: dropac.SAC(TASK, out=fresh("run")).learn(4000 * size)
+    line = f"train {TASK} --steps {10_000 * size} --out {fresh('run')}"
+    return "10,000 steps", line, lambda: dropac.SAC(TASK, out=fresh("run")).learn(10_000 * size)
 
 
 def resume(size):
@@ -115,8 +115,8 @@ FEATURES |= {feature.__name__: feature for feature in (ope, offline, diagnose, r
 def start_up():
     yield "`--help`", "", f"{wall_seconds('--help', '.'):.2f}", "", "", ""
     for cache in ("cold", "warm"):
-        line = f"train {TASK} --steps 2100 --out {fresh('run')}"
-        yield f"start, {cache} cache", "2,100 steps", f"{wall_seconds(line, '.'):.2f}", "", "", ""
+        line = f"train {TASK} --steps 200 --learning-starts 100 --out {fresh('run')}"
+        yield f"start, {cache} cache", "200 steps", f"{wall_seconds(line, '.'):.2f}", "", "", ""
 
 
 def timed(name):

@@ -19,6 +19,9 @@ COMMAND = (sys.executable, "-m", "dropac")
 HERE = Path(__file__).resolve().parent
 SCRATCH = HERE.parent / "build" / "benchmarks"
 """Peers' environments and trained policies are kept here between runs."""
+LOGGING_SAC = {"learning_rate": 1e-3, "model_lr_scale": 0.3, "tau": 0.01, "recency": 1, "reward_decay": 0}
+LOGGING_SAC |= {"reward_unit": 1, "policy_tau": 1, "action_entropy": -0.5, "learning_starts": 2000}
+"""Spelled out, so that the policies which make the logs keep their skill when the defaults improve."""
 
 
 def across_cores(calls):
@@ -92,10 +95,10 @@ def run_peer(peer, script, **arguments):
 
 
 def snapshots(env, steps):
-    """Policies of rising skill: one default SAC run on clean rewards, after each of these step counts."""
+    """Policies of rising skill: one SAC run on clean rewards, after each of these step counts."""
     paths = [SCRATCH / "policies" / f"{env}-{count}.safetensors" for count in steps]
     if not all(path.exists() for path in paths):
-        with dropac.SAC(env, seed=1000, device="cpu") as agent:
+        with dropac.SAC(env, seed=1000, device="cpu", **LOGGING_SAC) as agent:
             for count, path in zip(steps, paths, strict=True):
                 agent.learn(count - agent.num_timesteps).save(path)
     return [dropac.load(path) for path in paths]

@@ -1,6 +1,6 @@
 """Whether being robust costs anything: `dr`'s final score over `td`'s, both measured from a random policy's.
 
-    dropac study noise corruption no-harm.toml --out DIR    # from this folder
+    dropac study no-harm.toml no-harm-locomotion.toml --out DIR    # from this folder
     python no_harm.py DIR
 
 The ratio is the mean over a condition's tasks. Its interval comes from resampling the seeds within each task.
@@ -39,9 +39,8 @@ def scores_in(root):
         config, awkward = manifest.config, manifest.env.partition(":")[2]
         if config.preset == "default" and config.eta is None and config.target in ("td", "dr"):
             task = manifest.env, json.dumps(config.env_kwargs)
-            scores[awkward or config.noise or "clean"][task][config.target].append(
-                json.loads(summary.read_text())["mean"]
-            )
+            condition = awkward or (config.noise or "clean").partition(":")[0]
+            scores[condition][task][config.target].append(json.loads(summary.read_text())["mean"])
     return scores
 
 

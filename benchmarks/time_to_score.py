@@ -22,8 +22,14 @@ from dropac.maths.intervals import mean_interval
 
 TASKS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
 SEEDS = range(100, 105)
-OURS, SBX = "dropac.SAC", "sbx.SAC"
-EVERY = {OURS: 5000, SBX: 10_000}
+OURS, SBX, CROSSQ = "dropac.SAC", "sbx.SAC", "sbx.CrossQ"
+SCORED_AT = {
+    OURS: [*range(5000, 40_000, 5000), *range(40_000, 100_001, 10_000)],
+    SBX: range(10_000, 100_001, 10_000),
+    CROSSQ: range(5000, 100_001, 5000),
+}
+# CrossQ's own critics are far wider, and so several times slower on a CPU.
+OPTIONS = {CROSSQ: {"policy_kwargs": {"net_arch": [256, 256]}}}
 HELD = 3
 
 
@@ -38,7 +44,9 @@ class Case(NamedTuple):
 
     def measure(self, seed):
         python = sys.executable if self.learner == OURS else peer_python("sb3")
-        arguments = self._asdict() | {"seed": seed, "every": EVERY[self.learner]}
+        scored_at = [step for step in SCORED_AT[self.learner] if step <= self.steps]
+        arguments = {"learner": self.learner, "env": self.env, "std": self.std, "seed": seed, "scored_at": scored_at}
+        arguments["options"] = OPTIONS.get(self.learner, {})
         command = [python, HERE / "curves.py", json.dumps(arguments | {"launched": time.time()})]
         self.file(seed).parent.mkdir(parents=True, exist_ok=True)
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, cwd=SCRATCH).stdout
@@ -116,6 +124,7 @@ def draw(path, timed):
 CASES = [
     *(Case(learner, env) for env in TASKS for learner in (SBX, OURS)),
     *(Case(learner, TASKS[0], 3, 50_000) for learner in (SBX, OURS)),
+    Case(CROSSQ, TASKS[0], 0, 30_000),
 ]
 
 

@@ -114,7 +114,7 @@ def test_callbacks_of_each_kind_run_and_can_stop_training():
 
 @pytest.mark.parametrize("keywords", [{"learning_rate": optax.linear_schedule(1e-3, 0, 64)}, {"schedule": "linear:64"}])
 def test_a_schedule_that_reaches_zero_ends_learning(keywords):
-    agent = dropac.SAC("Pendulum-v1", **TINY, **keywords)
+    agent = dropac.SAC("Pendulum-v1", policy_tau=1, **TINY, **keywords)
     with pytest.warns(UserWarning, match="learning rate to 0"):
         weights = [agent.learn(steps).policy.actor[0].weight for steps in (0, 120, 100)]
     assert not np.array_equal(weights[0], weights[1]) and np.array_equal(weights[1], weights[2])

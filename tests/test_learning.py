@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
-from probes import SMALL, Probe, aiming
+from probes import SMALL, Probe, aiming, stored_rows
 from scipy.signal import lfilter
 
 import dropac
@@ -61,10 +61,36 @@ def test_weight_decay_keeps_the_reward_model_from_learning_noise():
     observations, actions = rng.uniform(-1, 1, (500, 3)), rng.uniform(-1, 1, (500, 1))
 
     def error(**options):
-        agent = dropac.SAC(aiming(), noise="gaussian:5", eta=0, model_lr_scale=3, **SMALL, **options).learn(3000)
+        agent = dropac.SAC(aiming(), noise="gaussian:5", eta=0, model_lr_scale=3, reward_unit=1, **SMALL, **options)
+        agent.learn(3000)
         return np.std(agent.q_value(observations, actions) + (actions[:, 0] - observations[:, 0] / 2) ** 2)
 
     assert error() < 0.8 * error(reward_decay=0)
+
+
+def test_the_policy_is_a_steadier_average_of_an_actor_that_it_leaves_alone():
+    observations = np.random.default_rng(0).uniform(-1, 1, (500, 3))
+    averaged, plain = (dropac.SAC(aiming(), **SMALL, **options).learn(3000) for options in ({}, {"policy_tau": 1}))
+    errors = [
+        np.abs(agent.predict(observations)[0][:, 0] - observations[:, 0] / 2).mean() for agent in (averaged, plain)
+    ]
+    assert errors[0] < 0.8 * errors[1]
+    np.testing.assert_allclose(stored_rows(averaged).action[:1000], stored_rows(plain).action[:1000], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "env", "options", "steps"),
+    [
+        (dropac.SAC, "Pendulum-v1", {}, 2000),
+        (dropac.SAC, "HalfCheetah-v5", {}, 5000),
+        (dropac.SAC, "HalfCheetah-v5", {"learning_starts": 2000}, 2000),
+        (dropac.SAC, "HalfCheetah-v5", {"preset": "textbook"}, 100),
+        (dropac.TD3, "HalfCheetah-v5", {}, 2000),
+    ],
+)
+def test_sacs_warm_up_grows_with_the_action_dimensions(kind, env, options, steps):
+    with kind(env, **options) as agent:
+        assert agent.config.learning_starts == steps
 
 
 class TestEtaRule:

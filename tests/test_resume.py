@@ -165,11 +165,12 @@ def test_the_best_policy_is_chosen_on_observed_rewards(tmp_path):
     assert (dropac.load(tmp_path / "seed-0/best.safetensors").steps, dropac.load(tmp_path).steps) == (20, 100)
 
 
-@pytest.mark.parametrize(("version", "reward_decay"), [(1, 0), (2, 2)])
-def test_a_run_of_each_format_goes_on_with_its_own_settings(version, reward_decay, tmp_path):
+@pytest.mark.parametrize(("version", "settings"), [(1, (0, 1, 1, -0.5)), (2, (2, 1, 1, -0.5)), (3, (2, 4, 0.004, 0))])
+def test_a_run_of_each_format_goes_on_with_its_own_settings(version, settings, tmp_path):
     run = shutil.copytree(Path(__file__).parent / "fixtures" / f"format-{version}", tmp_path / "run")
     agent = dropac.resume(run)
-    assert agent.config.reward_decay == dropac.load(run).config.reward_decay == reward_decay
+    for config in (agent.config, dropac.load(run).config):
+        assert (config.reward_decay, config.reward_unit, config.policy_tau, config.action_entropy) == settings
     assert agent.num_timesteps == 250 and same_weights(agent, dropac.load(run))
     agent.learn(150)
     episodes = [json.loads(line) for line in (run / "seed-0/metrics.jsonl").read_text().splitlines()]

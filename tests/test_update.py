@@ -119,7 +119,7 @@ def test_one_update_matches_numpy():
     model = old.reward_model.params
     assert_adam_step(model, new.reward_model, numeric_gradient(model_loss, model), 0.15 * RATE, decay=50)
     assert_adam_step(actor, new.actor, numeric_gradient(actor_loss, actor), RATE)
-    assert_adam_step(np.log(alpha), new.log_alpha, -sample(actor, s, noise[0])[1].mean() + 1, RATE)
+    assert_adam_step(np.log(alpha), new.log_alpha, -sample(actor, s, noise[0])[1].mean(), RATE)
     for before, online, after in zip(*map(jax.tree.leaves, (old.critics.average, *new.critics[:2])), strict=True):
         np.testing.assert_allclose(after, (1 - TAU) * before + TAU * online, atol=1e-6)
 

@@ -64,8 +64,13 @@ class Config:
     """Standardise observations by their running mean and standard deviation."""
     average_actor: bool = False
     """SAC, TD3, DDPG: act with the Polyak average of the actor, which is steadier. On for a continuous log."""
+    policy_tau: Rate = 0.004
+    """SAC: the policy that is saved, scored and asked to predict is a Polyak average of the actor at this rate, while
+    the actor itself explores. 1 is the actor. `average_actor` overrides it."""
     scale_rewards: bool = True
-    """Divide rewards by their running root mean square."""
+    """Divide rewards by their running root mean square, times `reward_unit`."""
+    reward_unit: Positive = 4.0
+    """Keeps values within the range that a normalised critic learns quickly."""
 
     batch_size: Count = 128
     """Rows in a minibatch: a multiple of the window."""
@@ -84,15 +89,17 @@ class Config:
     updates_per_step: Positive = 1.0
     """Critic updates for each transition."""
     learning_starts: Whole = 2000
-    """Warm-up steps before the first update."""
+    """Warm-up steps before the first update. Unless set, SAC takes this many for each action dimension, up to 5,000."""
     buffer_size: Count = 1_000_000
     """Transitions that the replay buffer holds."""
     recency: Positive = 2.0
     """How much replay favours new rows: a sampled row's age is the buffer's times u^recency. 1 is uniform."""
 
     target_entropy: Finite | None = None
-    """SAC, energy: the entropy to hold. Unless set, -1/2 for each action dimension (textbook: -1), or for
-    discrete actions half the log of their number, counting at most 4."""
+    """SAC, energy: the entropy to hold. Unless set, `action_entropy` for each action dimension, or for discrete
+    actions half the log of their number, counting at most 4."""
+    action_entropy: Finite = 0.0
+    """SAC, energy: the entropy to hold for each continuous action dimension, on actions in [-1, 1]."""
     initial_alpha: Positive = 0.1
     """SAC, energy: the entropy weight at the start."""
     exploration_noise: Positive = 0.2
@@ -150,7 +157,9 @@ class Config:
             )
 
     @classmethod
-    def from_options(cls, options: Mapping[str, Any], discrete: bool = False, from_log: bool = False) -> "Config":
+    def from_options(
+        cls, options: Mapping[str, Any], discrete: bool = False, from_log: bool = False, actions: int = 1
+    ) -> "Config":
         """The user's options on top of those that their algorithm, preset, target and kind of data imply."""
         options = ({"algo": "energy"} if discrete else {}) | dict(options)
         for name in options.keys() - _KINDS.keys():
@@ -160,7 +169,9 @@ class Config:
             _TEXTBOOK | {"policy_delay": 2 if algo == "td3" else 1} if preset == "textbook" else {}
         )
         target = checked("target", options.get("target", implied.get("target", cls.target)), TargetName)
-        pace = _STEADY if algo != "sac" or from_log else {}
+        # With more joints, SAC needs more random steps before it commits to a way of moving.
+        warm_up = {"learning_starts": min(cls.learning_starts * actions, _LONGEST_WARM_UP)}
+        pace = _STEADY if algo != "sac" or from_log else warm_up
         settings: dict[str, Any] = pace | _DATA[discrete, from_log] | implied | _TARGETS.get(target, {}) | options
         window = checked("window", settings.get("window", cls.window), Count)
         if "batch_size" not in options:
@@ -170,7 +181,8 @@ class Config:
     @classmethod
     def from_stored(cls, settings: Mapping[str, Any]) -> "Config":
         """The settings in a file of any format version."""
-        return cls(**_SINCE_VERSION_2 | dict(settings))
+        entropy = -1.0 if settings.get("preset") == "textbook" else -0.5
+        return cls(**_ADDED_LATER | {"action_entropy": entropy} | dict(settings))
 
     def reloaded_with(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """The options of a new run that starts from a policy with these settings."""
@@ -189,11 +201,20 @@ class Config:
 
 _KINDS: dict[str, Any] = {f.name: f.type for f in fields(Config)}
 _CHANGEABLE_ON_RESUME = {"checkpoint_every", "device", "eval_episodes", "eval_time_limit", "tensorboard"}
-_SINCE_VERSION_2: dict[str, Any] = {"reward_decay": 0.0, "recency": 1.0}
-"""Settings that version 1 lacks, with the values at which its runs go on as they began."""
+_ADDED_LATER: dict[str, Any] = {"reward_decay": 0.0, "recency": 1.0, "reward_unit": 1.0, "policy_tau": 1.0}
+"""Settings that older files lack, with the values at which their runs go on as they began."""
 
-# The quicker pace of the defaults has been measured for SAC online only.
-_STEADY: dict[str, Any] = {"learning_rate": 1e-3, "model_lr_scale": 0.3, "tau": 0.01, "recency": 1.0}
+_LONGEST_WARM_UP = 5000
+# The class's own values of these have been measured for SAC online only.
+_STEADY: dict[str, Any] = {
+    "learning_rate": 1e-3,
+    "model_lr_scale": 0.3,
+    "tau": 0.01,
+    "recency": 1.0,
+    "reward_unit": 1.0,
+    "policy_tau": 1.0,
+    "action_entropy": -0.5,
+}
 _ALGOS: dict[str, dict[str, Any]] = {
     "sac": {},
     "td3": {},
@@ -230,6 +251,9 @@ _TEXTBOOK: dict[str, Any] = {
     "normalise_observations": False,
     "average_actor": False,
     "scale_rewards": False,
+    "reward_unit": 1.0,
+    "policy_tau": 1.0,
+    "action_entropy": -1.0,
     "initial_alpha": 1.0,
     "exploration_noise": 0.1,
     "saturation_penalty": 0.0,

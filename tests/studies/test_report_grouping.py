@@ -28,6 +28,8 @@ def labels(tmp_path, *settings):
         ([{}, {"device": "cpu", "eval_every": 0, "log_every": 5, "tensorboard": True}], ["SAC dr"]),
         ([{}, {}, {"steps": 2000}], ["SAC dr", "SAC dr, 2,000 steps"]),
         ([{"env": "A-v0"}, {"env": "B-v0", "steps": 2000}], ["SAC dr", "SAC dr"]),
+        ([{}, {"env": "B-v0", "learning_starts": 5000}], ["SAC dr", "SAC dr"]),
+        ([{}, {"learning_starts": 5000}], ["SAC dr", "SAC dr, learning_starts=5000"]),
         ([{}, {"steps": 500, "noise": "gaussian:1"}], ["SAC dr", "SAC dr, 500 steps"]),
         ([{"target": "custom"}, {"target": "custom"}], ["SAC custom, in 0", "SAC custom, in 1"]),
         ([{}, {"manifest": {"from_log": True}}], ["SAC dr", "SAC dr, from a log, then online"]),

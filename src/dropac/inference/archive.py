@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 from dropac.errors import DropacError, InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
 
 

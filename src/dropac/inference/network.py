@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,6 +20,7 @@ class Layer(NamedTuple):
 
 
 Network: TypeAlias = tuple[Layer, ...]
+Product: TypeAlias = Callable[[Array, Array], Array]
 
 
 class Normaliser(NamedTuple):
@@ -52,20 +53,20 @@ def as_network(layers: Iterable[Sequence[Array]]) -> Network:
     return tuple(Layer(*layer) for layer in layers)
 
 
-def forward(network: Network, x: Array, rms_norm: bool = False) -> Array:
+def plain_product(x: Array, weight: Array) -> Array:
+    return x.dot(weight)
+
+
+def forward(network: Network, x: Array, rms_norm: bool = False, product: Product = plain_product) -> Array:
     """[..., inputs] to [..., outputs]."""
-    return last_hidden(network, x, rms_norm).dot(network[-1].weight) + network[-1].bias
-
-
-def last_hidden(network: Network, x: Array, rms_norm: bool = False) -> Array:
     xp = namespace(x)
     for weight, bias in network[:-1]:
-        x = x.dot(weight) + bias
+        x = product(x, weight) + bias
         if rms_norm:
             x = x * (1 / xp.sqrt((x * x).mean(-1, keepdims=True) + 1e-6))
         # The same ReLU twice: `maximum` is quicker in NumPy, and `where` has the cheaper gradient in JAX.
         x = np.maximum(x, _ZERO) if xp is np else xp.where(x <= 0, 0.0, x)
-    return x
+    return product(x, network[-1].weight) + network[-1].bias
 
 
 def initial_critic(
@@ -75,14 +76,20 @@ def initial_critic(
     return initial_network(rng, [features, *hidden, actions] if discrete else [features + actions, *hidden, 1])
 
 
-def lowest_value(critics: Sequence[Network], observation: Array, action: Array | None, rms_norm: bool) -> Array:
+def lowest_value(
+    critics: Sequence[Network],
+    observation: Array,
+    action: Array | None,
+    rms_norm: bool,
+    product: Product = plain_product,
+) -> Array:
     """The lowest of the critics' Q, for [..., features] and [..., actions], as [...].
 
     A discrete action is one-hot, or probabilities for the expected Q. None gives every one's Q, as [..., actions].
     """
     xp, discrete = namespace(observation), len(critics[0][0].weight) == observation.shape[-1]
     inputs = observation if discrete else xp.concatenate([observation, action], -1)
-    lowest = functools.reduce(xp.minimum, (forward(critic, inputs, rms_norm) for critic in critics))
+    lowest = functools.reduce(xp.minimum, (forward(critic, inputs, rms_norm, product) for critic in critics))
     if not discrete:
         return lowest[..., 0]
     return lowest if action is None else (lowest * action).sum(-1)

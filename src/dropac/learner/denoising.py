@@ -57,11 +57,14 @@ def _autoregressive_noise(rewards: np.ndarray, residuals: np.ndarray) -> float:
     """Taking out what each step carries over from the last leaves white noise."""
     changes = np.diff(residuals)
     # White noise on top of smooth misfit is correlated too, but each of its changes tends to undo the last.
-    by_changes = 1 + 2 * _correlation(changes) + 4 / np.sqrt(len(changes))
-    correlation = max(min(_correlation(residuals), by_changes, _STRONGEST_CORRELATION), 0.0)
+    by_changes, error = 1 + 2 * _correlation(changes), 2 / np.sqrt(len(changes))
+    if by_changes < 3 * error:
+        return 0.0
+    correlation = min(_correlation(residuals), by_changes + 2 * error, _STRONGEST_CORRELATION)
     fresh_changes = (np.diff(series[1:] - correlation * series[:-1]) for series in (rewards, residuals))
-    # By the median, because misfit comes in bursts.
-    return min(_normal_variance(each, 0.5) for each in fresh_changes) / 2 / (1 - correlation**2)
+    # By the median too, because misfit comes in bursts.
+    least = min(min(_mean_square(each), _normal_variance(each, 0.5)) for each in fresh_changes)
+    return least / 2 / (1 - correlation**2)
 
 
 def _normal_variance(values: np.ndarray, quantile: float) -> float:

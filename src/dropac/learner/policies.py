@@ -67,6 +67,10 @@ class PolicyRule(ABC):
     def evaluated_actor(self, state: LearnerState) -> Network:
         return self.acting_actor(state)
 
+    def delivered_actor(self, state: LearnerState) -> Network:
+        """That of the policy which is saved and scored."""
+        return self.acting_actor(state)
+
     def copy_rate(self, updates: Array) -> Array:
         """How far the slow copy moves towards the actor after this many actor updates."""
         return self.config.tau
@@ -79,7 +83,7 @@ class PolicyRule(ABC):
         """Each row's loss, and the policy's entropy there."""
 
     def _usual_entropy(self) -> float:
-        return -self.actions / (1 if self.config.preset == "textbook" else 2)
+        return self.config.action_entropy * self.actions
 
     def _constrained(self, value: Array, mode: Array, batch: Batch) -> Float[Array, " rows"]:
         """Q less a pull towards a log's actions, in proportion to Q's size (TD3+BC, Fujimoto & Gu 2021)."""
@@ -96,7 +100,16 @@ class Soft(PolicyRule):
 
     @property
     def keeps_copy(self) -> bool:
-        return self.config.average_actor
+        return self.config.average_actor or self.config.policy_tau < 1
+
+    def delivered_actor(self, state: LearnerState) -> Network:
+        return state.actor.average if self.keeps_copy else state.actor.params
+
+    def copy_rate(self, updates: Array) -> Array:
+        if self.config.average_actor:
+            return self.config.tau
+        # Early on it reaches back over a quarter of the updates at most, so that a short run's policy does not lag.
+        return jnp.maximum(self.config.policy_tau, 4 / (updates + 3))
 
     def propose(self, head: Float[Array, "rows outputs"], noise: Float[Array, "rows actions"]) -> Proposal:
         return _sampled(head, noise)

@@ -22,22 +22,13 @@ from dropac.maths.arrays import Array
 _CONTINUOUS = (
     *("gamma", "trace_lambda", "ratio_power", "learning_rate", "actor_lr_scale", "model_lr_scale", "tau"),
     *("target_entropy", "exploration_noise", "target_policy_noise", "target_noise_clip", "saturation_penalty"),
-    *("kl_weight", "energy_step"),
+    *("action_entropy", "kl_weight", "energy_step"),
 )
 """Settings that the update can take as arrays, with a value for each member."""
 _UNREAD = (
     *("seed", "noise", "env_kwargs", "n_envs", "eta", "normalise_observations", "scale_rewards", "initial_alpha"),
-    *(
-        "updates_per_step",
-        "learning_starts",
-        "buffer_size",
-        "holdout",
-        "reward_decay",
-        "recency",
-        "eval_every",
-        "eval_episodes",
-    ),
-    *("eval_time_limit", "log_every", "checkpoint_every", "tensorboard", "device"),
+    *("updates_per_step", "learning_starts", "buffer_size", "holdout", "reward_decay", "reward_unit", "recency"),
+    *("eval_every", "eval_episodes", "eval_time_limit", "log_every", "checkpoint_every", "tensorboard", "device"),
 )
 """Settings that the update never reads."""
 _WRITES_A_MEMBER = 64

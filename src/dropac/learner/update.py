@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from dropac.errors import InputError
-from dropac.inference.network import Network, last_hidden
+from dropac.inference.network import Network, forward
 from dropac.learner.batch import Batch
 from dropac.learner.critic import regress_critics
 from dropac.learner.models import ValueModel, predicted_reward, reward_model_loss
-from dropac.learner.narrow import narrow_product
 from dropac.learner.parts import Learner
 from dropac.learner.policies import Improvement
+from dropac.learner.product import trained_product
 from dropac.learner.state import LearnerState, Scales, alpha_of
 from dropac.learner.terms import target_terms
 from dropac.maths.arrays import Array
@@ -109,7 +109,7 @@ def _improve_policy(
     given = Improvement(state, batch, draw.noise[0], q)
 
     def loss(actor: Network) -> Any:
-        head = narrow_product(last_hidden(actor, batch.observation), actor[-1].weight) + actor[-1].bias
+        head = forward(actor, batch.observation, product=trained_product)
         return jax.tree.map(jnp.mean, rule.loss(head, given))
 
     (actor_loss, entropy), gradient = jax.value_and_grad(loss, has_aux=True)(state.actor.params)

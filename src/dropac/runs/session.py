@@ -63,7 +63,7 @@ class Session:
         session = cls(Config.from_options(options), code)
         with session.envs.closed_on_fault():
             spaces = start.spaces if start else session.envs.open().spaces
-            session.config = Config.from_options(options, spaces.actions.discrete)
+            session.config = Config.from_options(options, spaces.actions.discrete, actions=spaces.actions.size)
             learner = Learner.of(session.config, RowLayout.of(spaces), code.target, code.schedule)
             session.loop = Loop(learner, spaces, Replay(learner.layout, []), id_of(code.env), code.engine)
             if start is not None:

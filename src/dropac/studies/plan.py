@@ -96,7 +96,7 @@ def _checked(study: Study, combination: Combination, tasks: Tasks) -> tuple[Mani
         env = checked("env", options.pop("env"), str)
         eval_env = checked("eval_env", options.pop("eval_env", None), str | None)
         task = tasks.get(env, checked("env_kwargs", options.get("env_kwargs", {}), dict))
-        config = Config.from_options(options, task.layout.discrete)
+        config = Config.from_options(options, task.layout.discrete, actions=task.layout.actions)
         if not config.eval_episodes and eval_env is None:
             raise InputError("eval_episodes = 0 leaves no final score. For no periodic evaluation, set eval_every = 0.")
         tasks.require_trainable(task, config, eval_env)

@@ -122,7 +122,7 @@ class Loop:
                 config=self.config,
                 spaces=self.spaces,
                 normaliser=self.scales.normaliser,
-                actor=self.learner.rule.acting_actor(state),
+                actor=self.learner.rule.delivered_actor(state),
                 critics=state.critics.params,
                 reward_scale=float(self.scales.reward_scale),
                 steps=self.steps,

@@ -46,7 +46,7 @@ class Statistics:
         # The floor keeps the reward model's errors small beside a reward that never varies.
         spread = max(np.sqrt(self.rewards.variance), 1e-3 * magnitude)
         decay = config.reward_decay * np.sqrt(_USUAL_ROWS / max(self.rewards.total, _USUAL_ROWS / 5))
-        numbers = (self.rewards.mean, spread, magnitude if config.scale_rewards else 1, eta, decay)
+        numbers = (self.rewards.mean, spread, config.reward_unit * magnitude if config.scale_rewards else 1, eta, decay)
         return Scales(normaliser, *map(np.float32, numbers))
 
     def to_tree(self) -> dict[str, Any]:

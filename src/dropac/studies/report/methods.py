@@ -22,6 +22,8 @@ _NOT_OF_THE_METHOD = {
 }
 _TARGET_ORDER = ("td", "reward-model", "dr-separate", "dr", "peng")
 _LENGTH_TOLERANCE = 0.05
+_KINDS_OF_ACTIONS = ((False, 1), (False, 2), (False, 3), (True, 1))
+"""Whether they are discrete, and their number: each case that implies other defaults."""
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -79,8 +81,8 @@ def short_names(paths: Iterable[Path]) -> dict[Path, str]:
 def _by_settings(manifests: dict[Run, Manifest]) -> tuple[dict[Run, Method], list[str]]:
     chosen: dict[Run, dict[str, str]] = {}
     for runs in grouped(manifests, lambda run: run.task).values():
-        # No manifest says whether the actions are discrete, but that holds for a whole task or for none of it.
-        readings = [{run: _chosen(manifests[run], discrete) for run in runs} for discrete in (False, True)]
+        # No manifest says what the actions are, but they are the same for a whole task.
+        readings = [{run: _chosen(manifests[run], *actions) for run in runs} for actions in _KINDS_OF_ACTIONS]
         chosen |= min(readings, key=lambda reading: sum(map(len, reading.values())))
     values = [vars(manifest.config) | _flags(manifest) for manifest in manifests.values()]
     names = {name for settings in chosen.values() for name in settings}
@@ -97,10 +99,10 @@ def _by_settings(manifests: dict[Run, Manifest]) -> tuple[dict[Run, Method], lis
     return methods, sorted(shared)
 
 
-def _chosen(manifest: Manifest, discrete: bool) -> dict[str, str]:
+def _chosen(manifest: Manifest, discrete: bool, actions: int) -> dict[str, str]:
     """In words, each setting that the algorithm, preset, target and kind of data do not imply."""
     config = manifest.config
-    kind = (config.algo, config.preset, config.target, discrete and config.algo == "energy", manifest.from_log)
+    kind = (config.algo, config.preset, config.target, discrete and config.algo == "energy", manifest.from_log, actions)
     implied = vars(_implied(*kind)) | {"batch_size": _implied(*kind, window=config.window).batch_size}
     return {name: words for name, words in _flags(manifest).items() if words} | {
         name: f"{name}={spelled(value)}"
@@ -121,8 +123,12 @@ def _flags(manifest: Manifest) -> dict[str, str]:
 
 
 @cache
-def _implied(algo: str, preset: str, target: str, discrete: bool, from_log: bool, **options: int) -> Config:
-    return Config.from_options({"algo": algo, "preset": preset, "target": target} | options, discrete, from_log)
+def _implied(
+    algo: str, preset: str, target: str, discrete: bool, from_log: bool, actions: int, **options: int
+) -> Config:
+    return Config.from_options(
+        {"algo": algo, "preset": preset, "target": target} | options, discrete, from_log, actions
+    )
 
 
 def _length_details(runs: Sequence[Run]) -> dict[Run, str]:
