@@ -1,5 +1,8 @@
 """Small environments whose right answers are known, and settings that train on them quickly."""
 
+import threading
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
@@ -56,6 +59,14 @@ def aiming(scale=1.0):
         length=1,
         ends=True,
     )
+
+
+def hanging():
+    def wait_for_ever(env):
+        Path("hung").touch()
+        threading.Event().wait()
+
+    return Probe(wait_for_ever)
 
 
 def breaking(at=137):

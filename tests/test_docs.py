@@ -3,25 +3,35 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
-from probes import TINY_FLAGS
+from probes import TINY, TINY_FLAGS
 
 import dropac
 from dropac.cli.main import Command
+from dropac.data.logs.write import write_log
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# The examples of the other pages need the reader's own files.
-RUNNABLE = ["noisy-rewards", "environments", "runs", "deployment", "from-stable-baselines3", "learning-from-logs"]
-RUNNABLE += ["getting-started"]
 
 
-@pytest.mark.parametrize("page", RUNNABLE)
-def test_examples_run(page, tmp_path, monkeypatch):
+def examples_in(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def readers_own(tmp_path, monkeypatch):
+    """The files and names that some pages take the reader to have."""
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})
+    agent = dropac.SAC("Pendulum-v1", out="runs/mine", **TINY).learn(200)
+    log = dropac.collect("runs/mine", "Pendulum-v1", episodes=10)
+    write_log(log, "episodes.csv")
+    Path("clicks.csv").write_text("user_age,item,click\n" + "".join(f"{20 + n},{n % 3},{n % 2}\n" for n in range(30)))
+    return {"dropac": dropac, "agent": agent, "log": log}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples_in(page)], ids=lambda page: page.name)
+def test_examples_run(page, readers_own):
+    for example in examples_in(page):
+        exec(example, readers_own)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,8 +3,9 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import gymnasium as gym
@@ -135,6 +136,18 @@ def test_seeds_run_side_by_side_and_stop_with_their_parent(cli):
     cli(f"{TRAIN} --steps 6000 --seed 2 --out alone")
     assert_same_run("many/seed-2", "alone/seed-2")
     assert "holds 3 policies" in cli.error("evaluate many")
+
+
+def test_a_second_interrupt_ends_seeds_whose_environment_hangs(cli):
+    process = cli.start(f"train probes:hanging --steps 500 --seeds 0 1 --out many {TINY_FLAGS}")
+    wait_for(Path("hung").exists, process)
+    workers = psutil.Process(process.pid).children()
+    while process.poll() is None:
+        process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(2)
+    assert "dropac resume many" in process.communicate(timeout=60)[1]
+    assert all(not worker.is_running() or worker.status() == "zombie" for worker in psutil.wait_procs(workers, 5)[1])
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(cli):
