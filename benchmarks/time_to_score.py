@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from harness import HERE, SCRATCH, across_cores, hardware, interval, peer_python, print_table
 from matplotlib.figure import Figure
+from scipy.stats import gmean
 
 from dropac.maths.intervals import mean_interval
 
@@ -30,6 +31,7 @@ SCORED_AT = {
 }
 # CrossQ's own critics are far wider, and so several times slower on a CPU.
 OPTIONS = {CROSSQ: {"policy_kwargs": {"net_arch": [256, 256]}}}
+LOOKS = {OURS: ("dropac", "#0072b2"), SBX: ("SBX SAC", "#d55e00"), CROSSQ: ("SBX CrossQ", "#009e73")}
 HELD = 3
 
 
@@ -66,9 +68,9 @@ def reached_at(scores, goal):
     return int(held.argmax()) if held.any() else None
 
 
-def race(env, timed, rng=None):
-    """SBX's score, and both learners' seconds to it. With `rng`, of resampled seeds."""
-    ours, theirs = Case(OURS, env), Case(SBX, env)
+def race(theirs, timed, rng=None):
+    """The peer's last score, and both learners' seconds to it. With `rng`, of resampled seeds."""
+    ours = Case(OURS, theirs.env)
     picks = [rng.integers(len(SEEDS), size=len(SEEDS)) if rng else slice(None) for _ in range(2)]
     our_scores, their_scores = (case.read("score")[pick] for case, pick in zip((ours, theirs), picks, strict=True))
     goal = their_scores[:, -1].mean()
@@ -78,9 +80,9 @@ def race(env, timed, rng=None):
 
 
 def report(timed):
-    rng = np.random.default_rng(0)
-    races = np.array([race(env, timed) for env in TASKS])
-    resampled = np.array([[race(env, timed, rng) for env in TASKS] for _ in range(1000)])
+    rng, peers = np.random.default_rng(0), [case for case in CASES if case.learner != OURS and not case.std]
+    races = np.array([race(peer, timed) for peer in peers])
+    resampled = np.array([[race(peer, timed, rng) for peer in peers] for _ in range(1000)])
     gains = resampled[..., 2] / resampled[..., 1]
 
     def with_bounds(gain, draws):
@@ -89,17 +91,19 @@ def report(timed):
 
     rows = [
         (
-            env,
-            interval(Case(SBX, env).read("score")[:, -1]),
-            f"{sbx:.0f}",
+            *peer[:2],
+            interval(peer.read("score")[:, -1]),
+            f"{theirs:.0f}",
             f"{ours:.1f}",
-            with_bounds(sbx / ours, draws),
+            with_bounds(theirs / ours, draws),
         )
-        for env, (_, ours, sbx), draws in zip(TASKS, races, gains.T, strict=True)
+        for peer, (_, ours, theirs), draws in zip(peers, races, gains.T, strict=True)
     ]
-    overall = with_bounds(np.prod(races[:, 2] / races[:, 1]) ** (1 / 3), gains.prod(1) ** (1 / 3))
+    sac = np.array([peer.learner == SBX for peer in peers])
+    overall = with_bounds(gmean(races[sac, 2] / races[sac, 1]), gmean(gains[:, sac], 1))
     print_table(
-        ("task", "SBX's score", "SBX, s", "dropac, s", "sooner"), [*rows, ("geometric mean", "", "", "", overall)]
+        ("peer", "task", "goal", "peer, s", "dropac, s", "sooner"),
+        [*rows, (SBX, "geometric mean", "", "", "", overall)],
     )
     ends = [(*case, f"{case.clock(timed)[-1]:.0f}", interval(case.read("score")[:, -1])) for case in CASES]
     print_table(("learner", "task", "σ", "steps", "seconds", "score"), ends)
@@ -108,8 +112,8 @@ def report(timed):
 def draw(path, timed):
     figure = Figure(figsize=(11, 2.9), dpi=130, layout="constrained")
     for axes, (env, std) in zip(figure.subplots(1, 4), [*((env, 0) for env in TASKS), (TASKS[0], 3)], strict=True):
-        for learner, name, colour in ((OURS, "dropac", "#0072b2"), (SBX, "SBX", "#d55e00")):
-            case = Case(learner, env, std)
+        for case in (case for case in CASES if (case.env, case.std) == (env, std)):
+            name, colour = LOOKS[case.learner]
             seconds, scores = case.clock(timed), case.read("score")
             axes.plot(seconds, scores.mean(0), color=colour, label=name)
             axes.fill_between(seconds, *np.transpose([*map(mean_interval, scores.T)]), color=colour, alpha=0.15, lw=0)
@@ -117,14 +121,14 @@ def draw(path, timed):
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     figure.axes[0].set_ylabel("clean return")
-    figure.axes[0].legend(frameon=False, loc="upper right")
+    figure.axes[0].legend(frameon=False, loc="center right")
     figure.savefig(path)
 
 
 CASES = [
     *(Case(learner, env) for env in TASKS for learner in (SBX, OURS)),
     *(Case(learner, TASKS[0], 3, 50_000) for learner in (SBX, OURS)),
-    Case(CROSSQ, TASKS[0], 0, 30_000),
+    Case(CROSSQ, TASKS[0], 0, 20_000),
 ]
 
 

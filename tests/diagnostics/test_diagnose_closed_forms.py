@@ -188,10 +188,10 @@ class Constant(gym.Env):
 
 
 def test_sacs_reference_holds_its_entropy_bonus_in_reward_units(tmp_path):
-    loop = trained(dropac.SAC, Constant(), tmp_path, 400, initial_alpha=1.0, target="td")
+    loop = trained(dropac.SAC, Constant(), tmp_path, 400, initial_alpha=1.0, target="td", policy_tau=1)
     heads = loop.policy().head(np.zeros((100_000, 1), np.float32))
     distribution = loop.learner.distribution
     entropy = -distribution.log_prob(heads, distribution.draw(heads, np.random.default_rng(0))).mean()
-    bonus = 10 * float(alpha_of(loop.engine.state())) * entropy
+    bonus = 10 * loop.config.reward_unit * float(alpha_of(loop.engine.state())) * entropy
     assert bonus > 3
     assert reference_in(loop, Constant(), 5000).values.mean() == pytest.approx((10 + GAMMA * bonus) / (1 - GAMMA), 0.03)

@@ -1,5 +1,7 @@
 """The `dropac` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import atexit
+import gc
 import signal
 import sys
 import warnings
@@ -25,6 +27,9 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments == ["--version"]:
         print(f"dropac {__version__}")
         return
+    # Searching the libraries' objects for garbage, as they are imported and again at exit, is a fifth of a short run.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     description = "Doubly robust actor-critic, for noisy rewards and off-policy data."
     try:
         command: Any = tyro.cli(Command, args=arguments or ["--help"], prog="dropac", description=description)  # type: ignore[call-overload]
