@@ -181,7 +181,7 @@ class Config:
     @classmethod
     def from_stored(cls, settings: Mapping[str, Any]) -> "Config":
         """The settings in a file of any format version."""
-        entropy = -1.0 if settings.get("preset") == "textbook" else -0.5
+        entropy: Any = -1.0 if settings.get("preset") == "textbook" else -0.5
         return cls(**_ADDED_LATER | {"action_entropy": entropy} | dict(settings))
 
     def reloaded_with(self, changes: Mapping[str, Any]) -> dict[str, Any]:
