@@ -31,7 +31,6 @@ SCORED_AT = {
 }
 # CrossQ's own critics are far wider, and so several times slower on a CPU.
 OPTIONS = {CROSSQ: {"policy_kwargs": {"net_arch": [256, 256]}}}
-LOOKS = {OURS: ("dropac", "#0072b2"), SBX: ("SBX SAC", "#d55e00"), CROSSQ: ("SBX CrossQ", "#009e73")}
 HELD = 3
 
 
@@ -112,8 +111,8 @@ def report(timed):
 def draw(path, timed):
     figure = Figure(figsize=(11, 2.9), dpi=130, layout="constrained")
     for axes, (env, std) in zip(figure.subplots(1, 4), [*((env, 0) for env in TASKS), (TASKS[0], 3)], strict=True):
-        for case in (case for case in CASES if (case.env, case.std) == (env, std)):
-            name, colour = LOOKS[case.learner]
+        for learner, name, colour in ((OURS, "dropac", "#0072b2"), (SBX, "SBX", "#d55e00")):
+            case = Case(learner, env, std)
             seconds, scores = case.clock(timed), case.read("score")
             axes.plot(seconds, scores.mean(0), color=colour, label=name)
             axes.fill_between(seconds, *np.transpose([*map(mean_interval, scores.T)]), color=colour, alpha=0.15, lw=0)
@@ -121,14 +120,14 @@ def draw(path, timed):
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     figure.axes[0].set_ylabel("clean return")
-    figure.axes[0].legend(frameon=False, loc="center right")
+    figure.axes[0].legend(frameon=False, loc="upper right")
     figure.savefig(path)
 
 
 CASES = [
     *(Case(learner, env) for env in TASKS for learner in (SBX, OURS)),
     *(Case(learner, TASKS[0], 3, 50_000) for learner in (SBX, OURS)),
-    Case(CROSSQ, TASKS[0], 0, 20_000),
+    Case(CROSSQ, TASKS[0], 0, 30_000),
 ]
 
 
