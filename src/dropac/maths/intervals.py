@@ -8,7 +8,7 @@ import numpy as np
 
 def student_quantile(degrees: float) -> float:
     """How many standard errors a 95% interval reaches to each side."""
-    # Imported late: it takes longer than NumPy does, and a run of one seed never needs it.
+    # Imported late: it takes longer than NumPy does, and learning through Python never needs it.
     from scipy.special import stdtrit
 
     return stdtrit(degrees, 0.975)
