@@ -14,6 +14,8 @@ import sys
 import time
 from pathlib import Path
 
+from dropac.inference.archive import read_archive
+
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 PATIENCE_SECONDS = 300
 
@@ -34,11 +36,18 @@ def start_study(root, address):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=(root / "errors").open("w"), text=True)
 
 
-def await_file(path, study):
+def wait_for(what, has_come, study):
     deadline = time.monotonic() + PATIENCE_SECONDS
-    while not path.exists():
-        assert study.poll() is None and time.monotonic() < deadline, f"{path} never came"
+    while not has_come():
+        assert study.poll() is None and time.monotonic() < deadline, f"{what} never came"
         time.sleep(0.1)
+
+
+def step_of(checkpoint):
+    if not checkpoint.exists():
+        return 0
+    with read_archive(checkpoint, "checkpoint") as tree:
+        return tree["loop"]["counters"]["steps"]
 
 
 def refusal(address):
@@ -60,9 +69,12 @@ def main(root):
         address = ray.get_runtime_context().gcs_address
         study = start_study(root, address)
         try:
-            await_file(root / "waiting", study)
-            await_file(Path(f"/proc/{study.pid}/root{root}/private/out/mine-Mine_waits/seed-0/best.safetensors"), study)
-            os.kill(int((root / "waiting").read_text()), signal.SIGKILL)
+            waiting = root / "waiting"
+            checkpoint = Path(f"/proc/{study.pid}/root{root}/private/out/mine-Mine_waits/seed-0/checkpoint.safetensors")
+            wait_for("The worker's id", lambda: waiting.exists() and waiting.read_text(), study)
+            # An earlier checkpoint may be home while the last is still on its way.
+            wait_for("The last checkpoint", lambda: step_of(checkpoint) == 300, study)
+            os.kill(int(waiting.read_text()), signal.SIGKILL)
             output = study.communicate(timeout=PATIENCE_SECONDS)[0]
         finally:
             study.kill()
