@@ -86,11 +86,12 @@ def peer_python(peer):
     return str(folder / "bin/python")
 
 
-def run_peer(peer, script, **arguments):
-    """Runs `peers/SCRIPT.py` with its arguments as JSON, and reads its last line as JSON."""
+def run_peer(peer, script, variables=None, **arguments):
+    """Runs `peers/SCRIPT.py` with these environment variables and its arguments as JSON. Its last line is JSON."""
     command = [peer_python(peer), HERE / "peers" / f"{script}.py", json.dumps(arguments)]
     SCRATCH.mkdir(parents=True, exist_ok=True)
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, cwd=SCRATCH).stdout
+    environment = os.environ | (variables or {})
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, cwd=SCRATCH, env=environment).stdout
     return json.loads(output.splitlines()[-1])
 
 

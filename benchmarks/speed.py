@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import time
 import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -54,10 +55,12 @@ def throughput(repeats):
 def rltools(repeats):
     """At RLtools' own defaults: 2×64 units, batch 100, and every network updated at every step."""
     agent = dropac.SAC("Pendulum-v1", preset="textbook", hidden=(64, 64), batch_size=100, device="cpu").learn(500)
-    speeds = [
-        (steps_a_second(agent, 8000), run_peer("rltools", "rltools_sac", warm=500, steps=8000)["steps_a_second"])
-        for _ in range(repeats)
-    ]
+    # RLtools at its best. Threads slow products this small, and an old OpenBLAS misses a new processor's AVX-512.
+    blas = {"OPENBLAS_NUM_THREADS": "1"}
+    if "avx512f" in Path("/proc/cpuinfo").read_text():
+        blas["OPENBLAS_CORETYPE"] = "SkylakeX"
+    peer = partial(run_peer, "rltools", "rltools_sac", blas, warm=500, steps=8000)
+    speeds = [(steps_a_second(agent, 8000), peer()["steps_a_second"]) for _ in range(repeats)]
     yield "small SAC on Pendulum against RLtools, steps a second", ratio(*np.transpose(speeds)), "1×"
 
 

@@ -20,7 +20,7 @@ class Layer(NamedTuple):
 
 
 Network: TypeAlias = tuple[Layer, ...]
-Product: TypeAlias = Callable[[Array, Array], Array]
+Affine: TypeAlias = Callable[[Array, Layer], Array]
 
 
 class Normaliser(NamedTuple):
@@ -53,20 +53,20 @@ def as_network(layers: Iterable[Sequence[Array]]) -> Network:
     return tuple(Layer(*layer) for layer in layers)
 
 
-def plain_product(x: Array, weight: Array) -> Array:
-    return x.dot(weight)
+def plain_affine(x: Array, layer: Layer) -> Array:
+    return x.dot(layer.weight) + layer.bias
 
 
-def forward(network: Network, x: Array, rms_norm: bool = False, product: Product = plain_product) -> Array:
+def forward(network: Network, x: Array, rms_norm: bool = False, affine: Affine = plain_affine) -> Array:
     """[..., inputs] to [..., outputs]."""
     xp = namespace(x)
-    for weight, bias in network[:-1]:
-        x = product(x, weight) + bias
+    for layer in network[:-1]:
+        x = affine(x, layer)
         if rms_norm:
             x = x * (1 / xp.sqrt((x * x).mean(-1, keepdims=True) + 1e-6))
         # The same ReLU twice: `maximum` is quicker in NumPy, and `where` has the cheaper gradient in JAX.
         x = np.maximum(x, _ZERO) if xp is np else xp.where(x <= 0, 0.0, x)
-    return product(x, network[-1].weight) + network[-1].bias
+    return affine(x, network[-1])
 
 
 def initial_critic(
@@ -81,7 +81,7 @@ def lowest_value(
     observation: Array,
     action: Array | None,
     rms_norm: bool,
-    product: Product = plain_product,
+    affine: Affine = plain_affine,
 ) -> Array:
     """The lowest of the critics' Q, for [..., features] and [..., actions], as [...].
 
@@ -89,7 +89,7 @@ def lowest_value(
     """
     xp, discrete = namespace(observation), len(critics[0][0].weight) == observation.shape[-1]
     inputs = observation if discrete else xp.concatenate([observation, action], -1)
-    lowest = functools.reduce(xp.minimum, (forward(critic, inputs, rms_norm, product) for critic in critics))
+    lowest = functools.reduce(xp.minimum, (forward(critic, inputs, rms_norm, affine) for critic in critics))
     if not discrete:
         return lowest[..., 0]
     return lowest if action is None else (lowest * action).sum(-1)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from dropac.inference.network import Network, lowest_value
-from dropac.learner.product import trained_product
+from dropac.learner.affine import trained_affine
 from dropac.learner.state import Fitted
 from dropac.maths.arrays import Array
 
@@ -22,7 +22,7 @@ def regress_critics(
 
     def loss(networks: tuple[Network, ...]) -> tuple[Array, Array]:
         # Separate arrays are faster on the CPU than a `vmap` over the critics.
-        values = [lowest_value([network], observation, action, rms_norm, trained_product) for network in networks]
+        values = [lowest_value([network], observation, action, rms_norm, trained_affine) for network in networks]
         return sum(jnp.mean((value - returns) ** 2) for value in values) / len(values), values[0].mean()
 
     (error, mean_q), gradient = jax.value_and_grad(loss, has_aux=True)(critics.params)

@@ -1,5 +1,6 @@
 """Where the update runs, and how it is compiled there."""
 
+import math
 import os
 from typing import Any
 
@@ -18,6 +19,10 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
         "xla_gpu_autotune_level": 0,
     },
 }
+_ONE_KERNEL_AT_A_TIME = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+"""Kernels then share their buffers, so few can run at once."""
+_WORTH_A_CORE = 2**20
+"""The multiply-adds below which a product takes less time than handing it to another core."""
 
 
 def find_device(name: str) -> Any:
@@ -31,11 +36,14 @@ def find_device(name: str) -> Any:
         ) from error
 
 
-def compiled(function: Any, device: Any, *arguments: Any) -> Any:
-    """`function` for arguments of these shapes. It may overwrite its first."""
+def compiled(function: Any, device: Any, *arguments: Any, multiply_adds: float = math.inf) -> Any:
+    """`function` for arguments of these shapes, and products of that size at most. It may overwrite its first."""
     use_compilation_cache()
+    options = _COMPILER_OPTIONS.get(device.platform, {})
+    if device.platform == "cpu" and multiply_adds < _WORTH_A_CORE:
+        options = options | _ONE_KERNEL_AT_A_TIME
     with jax.default_device(device):
-        return jax.jit(function, donate_argnums=0).lower(*arguments).compile(_COMPILER_OPTIONS.get(device.platform))
+        return jax.jit(function, donate_argnums=0).lower(*arguments).compile(options)
 
 
 def use_compilation_cache() -> None:

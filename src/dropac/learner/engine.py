@@ -57,7 +57,9 @@ class SoloEngine(Engine):
     def compile(self, scales: Scales) -> None:
         if self._compiled is None:
             draws = example_picks(self.learner).gathered(np.zeros((1, self.learner.layout.width), np.float32))
-            self._compiled = compiled(partial(run_block, self.learner), self.device, self._state, scales, draws)
+            config, program = self.learner.config, partial(run_block, self.learner)
+            size = config.batch_size * max(config.hidden) * max(*config.hidden, self.learner.layout.features)
+            self._compiled = compiled(program, self.device, self._state, scales, draws, multiply_adds=size)
 
     def start(self, scales: Scales, replay: Replay, block: int) -> None:
         draws = pick(self.learner, replay, block).gathered(replay.rows)

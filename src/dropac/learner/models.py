@@ -8,16 +8,16 @@ from jaxtyping import Float
 from dropac.config import Config
 from dropac.data.rows import RowLayout
 from dropac.inference.network import (
+    Affine,
     Network,
-    Product,
     forward,
     initial_critic,
     initial_network,
     lowest_value,
-    plain_product,
+    plain_affine,
 )
+from dropac.learner.affine import trained_affine
 from dropac.learner.batch import Batch
-from dropac.learner.product import trained_product
 from dropac.learner.state import Scales
 from dropac.maths.arrays import Array, namespace
 
@@ -28,19 +28,19 @@ def initial_reward_model(rng: np.random.Generator, config: Config, layout: RowLa
 
 
 def predicted_reward(
-    model: Network, batch: Batch, scales: Scales, config: Config, product: Product = plain_product
+    model: Network, batch: Batch, scales: Scales, config: Config, affine: Affine = plain_affine
 ) -> Float[Array, " rows"]:
     """R̂ in the reward's own units. The network itself predicts the standardised reward."""
     inputs = [batch.observation, batch.action]
     if config.reward_inputs == "transition":
         inputs += [batch.next_observation, batch.raw.terminated[:, None]]
-    standardised = forward(model, namespace(batch.action).concatenate(inputs, -1), product=product)[:, 0]
+    standardised = forward(model, namespace(batch.action).concatenate(inputs, -1), affine=affine)[:, 0]
     return scales.reward_mean + scales.reward_spread * standardised
 
 
 def reward_model_loss(model: Network, batch: Batch, scales: Scales, config: Config) -> Float[Array, ""]:
     """Equation 3.3. Squared error, because clipping or a median picks the wrong action when a reward is rare."""
-    predicted = predicted_reward(model, batch, scales, config, trained_product)
+    predicted = predicted_reward(model, batch, scales, config, trained_affine)
     return (((predicted - batch.raw.reward) / scales.reward_spread) ** 2).mean()
 
 

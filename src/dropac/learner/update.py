@@ -8,12 +8,12 @@ import jax.numpy as jnp
 
 from dropac.errors import InputError
 from dropac.inference.network import Network, forward
+from dropac.learner.affine import trained_affine
 from dropac.learner.batch import Batch
 from dropac.learner.critic import regress_critics
 from dropac.learner.models import ValueModel, predicted_reward, reward_model_loss
 from dropac.learner.parts import Learner
 from dropac.learner.policies import Improvement
-from dropac.learner.product import trained_product
 from dropac.learner.state import LearnerState, Scales, alpha_of
 from dropac.learner.terms import target_terms
 from dropac.maths.arrays import Array
@@ -109,7 +109,7 @@ def _improve_policy(
     given = Improvement(state, batch, draw.noise[0], q)
 
     def loss(actor: Network) -> Any:
-        head = forward(actor, batch.observation, product=trained_product)
+        head = forward(actor, batch.observation, affine=trained_affine)
         return jax.tree.map(jnp.mean, rule.loss(head, given))
 
     (actor_loss, entropy), gradient = jax.value_and_grad(loss, has_aux=True)(state.actor.params)
