@@ -112,6 +112,14 @@ def test_callbacks_of_each_kind_run_and_can_stop_training():
     assert agent.learn(100, callback=lambda variables, _: not variables["dones"][0]).num_timesteps == 25
 
 
+def test_a_run_that_ends_before_its_first_update_says_when_that_comes(recwarn):
+    agent = dropac.SAC("Pendulum-v1", updates_per_step=0.5, **TINY)
+    before = agent.learn(113).policy.actor[0].weight
+    assert "Nothing is learned until step 114" in str(recwarn.pop(UserWarning).message)
+    assert not np.array_equal(before, agent.learn(1).policy.actor[0].weight)
+    assert not any("Nothing is learned" in str(each.message) for each in recwarn)
+
+
 @pytest.mark.parametrize("keywords", [{"learning_rate": optax.linear_schedule(1e-3, 0, 64)}, {"schedule": "linear:64"}])
 def test_a_schedule_that_reaches_zero_ends_learning(keywords):
     agent = dropac.SAC("Pendulum-v1", policy_tau=1, **TINY, **keywords)

@@ -1,7 +1,9 @@
 """The vectorised path, which a GPU would take, on the CPU."""
 
+import multiprocessing
 import os
 import signal
+from functools import partial
 
 import jax
 import numpy as np
@@ -109,3 +111,19 @@ def killed(report):
 def test_a_process_that_dies_costs_only_its_own_job():
     results = run_jobs([killed, killed, own_id, own_id], lambda message: None)
     assert [type(result) for result in results] == [TrainingError, TrainingError, int, int]
+
+
+def killed_with_a_child_alive(child_file, report):
+    child = multiprocessing.get_context("fork").Process(target=signal.pause)
+    child.start()
+    child_file.write_text(str(child.pid))
+    killed(report)
+
+
+def test_a_death_is_noticed_while_a_forked_child_holds_the_pipe(tmp_path):
+    """As the processes of Gymnasium's asynchronous vector environment do."""
+    try:
+        (result,) = run_jobs([partial(killed_with_a_child_alive, tmp_path / "child")], lambda message: None)
+    finally:
+        psutil.Process(int((tmp_path / "child").read_text())).kill()
+    assert isinstance(result, TrainingError) and "died" in str(result)

@@ -1,6 +1,5 @@
 """Where the update runs, and how it is compiled there."""
 
-import math
 import os
 from typing import Any
 
@@ -36,7 +35,7 @@ def find_device(name: str) -> Any:
         ) from error
 
 
-def compiled(function: Any, device: Any, *arguments: Any, multiply_adds: float = math.inf) -> Any:
+def compiled(function: Any, device: Any, *arguments: Any, multiply_adds: int = _WORTH_A_CORE) -> Any:
     """`function` for arguments of these shapes, and products of that size at most. It may overwrite its first."""
     use_compilation_cache()
     options = _COMPILER_OPTIONS.get(device.platform, {})

@@ -1,7 +1,6 @@
 """Taking the run in a folder to its end."""
 
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -76,10 +75,6 @@ def _progress(session: Session, goal: int, report: Callable[[Record], bool]) -> 
 
 def _concluded(session: Session, job: Job) -> Summary:
     loop, config = session.loop, session.config
-    if not loop.blocks:
-        first = loop.block_updates + (0 if loop.offline_steps else config.learning_starts)
-        message = f"This policy is untrained: the first update comes at about step {first:,}. Give more --steps."
-        warnings.warn(message, stacklevel=2)
     evaluation = session.envs.evaluate(loop.policy(), job.final_episodes, derived_seed(config.seed, Purpose.EVALUATION))
     if evaluation is None and session.validation and loop.offline:
         evaluation = session.validation.score(loop.policy())

@@ -51,7 +51,9 @@ def run_jobs(
             on_started()
             while workers:
                 stop.value = stop.value or bool(signals)
-                for worker in map(workers.__getitem__, wait(workers, 0.1)):
+                ready = wait(workers, 0.1)
+                # A dead worker's pipe stays open while a child that it forked lives.
+                for worker in [each for each in workers.values() if each.pipe in ready or not each.process.is_alive()]:
                     if not worker.listen(on_progress, results):
                         continue
                     more = bool(waiting) and not stop.value
@@ -93,11 +95,9 @@ class _Worker:
     def listen(self, on_progress: Callable[[Any], Any], results: list[Any]) -> bool:
         """Takes one message, and says whether the job is over."""
         try:
-            kind, content = self.pipe.recv()
+            kind, content = self.pipe.recv() if self.pipe.poll() else self._death()
         except (EOFError, OSError):
-            self.process.join()
-            cause = f"A training process died (exit code {self.process.exitcode}), perhaps for lack of memory."
-            kind, content = "result", TrainingError(f"{cause} Resume the run.")
+            kind, content = self._death()
         if kind == "progress":
             on_progress(content)
         elif kind == "warning":
@@ -113,7 +113,12 @@ class _Worker:
         except OSError:
             return False
         self.index = index
-        return True
+        return self.process.is_alive()
+
+    def _death(self) -> tuple[str, Any]:
+        self.process.join()
+        cause = f"A training process died (exit code {self.process.exitcode}), perhaps for lack of memory."
+        return "result", TrainingError(f"{cause} Resume the run.")
 
 
 @contextmanager

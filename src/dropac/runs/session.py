@@ -1,5 +1,6 @@
 """One agent's training: its loop, its environments, and its run folder if it has one."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -155,9 +156,7 @@ class Session:
                 self._save()
                 raise
             self._save()
-        updates = (first_update, loop.updates())
-        if self.config.schedule and updates[0] < updates[1] and not any(map(loop.learner.schedule, updates)):
-            warnings.warn("The schedule has brought the learning rate to 0, so nothing was learned.", stacklevel=3)
+        self._warn_if_nothing_was_learned(first_update)
 
     def close(self) -> None:
         self.envs.close()
@@ -203,6 +202,15 @@ class Session:
                 return self.validation.score if self.validation and self.loop.offline else None
         seed, episodes = self.config.seed, self.config.eval_episodes
         return lambda policy: self.envs.evaluate(policy, episodes, derived_seed(seed, Purpose.EVALUATION, policy.steps))
+
+    def _warn_if_nothing_was_learned(self, first_update: int) -> None:
+        loop, config, updates = self.loop, self.config, (first_update, self.loop.updates())
+        if not loop.blocks and loop.steps >= self.goal > 0:
+            warm_up = 0 if loop.offline else loop.offline_steps or config.learning_starts
+            first = warm_up + math.ceil(loop.block_updates / (1 if loop.offline else config.updates_per_step))
+            warnings.warn(f"Nothing is learned until step {first:,}. Train for more steps than that.", stacklevel=4)
+        elif config.schedule and updates[0] < updates[1] and not any(map(loop.learner.schedule, updates)):
+            warnings.warn("The schedule has brought the learning rate to 0, so nothing was learned.", stacklevel=4)
 
     def _save(self) -> None:
         # Asking for the policy also waits for the last block, and checks it.
