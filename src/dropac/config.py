@@ -205,6 +205,8 @@ _ADDED_LATER: dict[str, Any] = {"reward_decay": 0.0, "recency": 1.0, "reward_uni
 """Settings that older files lack, with the values at which their runs go on as they began."""
 
 _LONGEST_WARM_UP = 5000
+KINDS_OF_ACTIONS = (*((False, n + 1) for n in range(math.ceil(_LONGEST_WARM_UP / Config.learning_starts))), (True, 1))
+"""Whether they are discrete, and their number: each case that implies other defaults."""
 # The class's own values of these have been measured for SAC online only.
 _STEADY: dict[str, Any] = {
     "learning_rate": 1e-3,

@@ -1,7 +1,9 @@
 """Measures every critic target on one run."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 import optax
 
 from dropac.checks import Positive, Whole, checked
+from dropac.data.replay import Replay
 from dropac.diagnostics.budget import Budget
 from dropac.diagnostics.evidence import Evidence, from_buffer, from_simulator, restorable
 from dropac.diagnostics.gradient import gradient_figures, policy_gradients, relative_error
@@ -55,8 +58,7 @@ def diagnose(
     manifest = folder.manifest()
     names, loop = target_names(manifest.config, targets), _trained_loop(folder, custom_target)
     use_compilation_cache()
-    # The rollouts call a network once a step, which an accelerator only slows.
-    with jax.default_device(jax.devices("cpu")[0]), restorable(manifest, loop.spaces, env) as stepper:
+    with _on_the_cpu(), restorable(manifest, loop.spaces, env) as stepper:
         progress("Fitting the models that the run lacks")
         library = Variants(loop, budget.model_updates)
         denoiser, variants = library.with_reward_model(), {name: library[name] for name in names}
@@ -66,12 +68,14 @@ def diagnose(
             denoiser = library.scored_on_unseen_rows(denoiser)
             evidence, missing = from_buffer(loop, denoiser, budget, rng), [f"{_NEEDS_A_SIMULATOR} {stepper}"]
         else:
-            progress("Rolling out from restored states")
+            progress("Stepping from restored states")
             evidence, missing = from_simulator(loop, stepper, window, budget, rng), []
-        bench, figures = _Bench(loop, evidence, window, budget, rng), {}
-        for name, variant in variants.items():
-            progress(f"Measuring {name}")
-            figures[name] = bench.measure(variant)
+        with _refitting(variants, evidence.replays, budget.refit_updates) as refitted:
+            progress("Refitting the critics, and finding the reference")
+            bench, figures = _Bench(loop, evidence, window, rng), {}
+            for name, variant in variants.items():
+                progress(f"Measuring {name}")
+                figures[name] = bench.measure(variant, refitted[name].result())
         reference = bench.reference_figures()
     notes = [f"{path} holds {len(others) + 1} seeds, and this is the first. Name another's folder for it."]
     diagnosis = Diagnosis(
@@ -101,12 +105,34 @@ def _trained_loop(folder: RunFolder, target: CriticTarget | None) -> Loop:
     return loop
 
 
+@contextmanager
+def _refitting(
+    variants: dict[str, Variant], replays: list[Replay], updates: int
+) -> Iterator[dict[str, Future[list[LearnerState]]]]:
+    """In another thread, while the environment, which may belong to this one, is rolled out."""
+
+    def refit(variant: Variant) -> list[LearnerState]:
+        with _on_the_cpu():
+            return [variant.refit(variant.models.state, variant.models.scales, replay, updates) for replay in replays]
+
+    pool = ThreadPoolExecutor(1)
+    try:
+        yield {name: pool.submit(refit, variant) for name, variant in variants.items()}
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _on_the_cpu() -> AbstractContextManager[Any]:
+    """The rollouts call a network once a step, which an accelerator only slows."""
+    return jax.default_device(jax.devices("cpu")[0])
+
+
 class _Bench:
     """Every target meets the same pairs, windows, noise and data here."""
 
-    def __init__(self, loop: Loop, evidence: Evidence, window: int, budget: Budget, rng: np.random.Generator) -> None:
-        self.loop, self.evidence, self.budget = loop, evidence, budget
-        continuations, reference = evidence.continuations, evidence.reference
+    def __init__(self, loop: Loop, evidence: Evidence, window: int, rng: np.random.Generator) -> None:
+        self.loop, self.evidence, continuations = loop, evidence, evidence.continuations
+        self.reference = reference = evidence.reference() if evidence.reference else None
         # As many from the buffer as from the simulator, so that each target compiles once.
         count = _BUFFER_WINDOWS if continuations is None else continuations.clean_reward.size
         self.buffered = loop.replay.sample(rng, 1, window, count)[0]
@@ -114,10 +140,8 @@ class _Bench:
         self.own_gradient = self._gradients([loop.engine.state()])
         self.reference_gradients = reference and policy_gradients(loop, evidence.pairs, reference.values)
 
-    def measure(self, variant: Variant) -> TargetFigures:
-        probe, (_, replays, continuations, reference) = TargetProbe(variant, self.noise), self.evidence
-        start = variant.models
-        refitted = [variant.refit(start.state, start.scales, replay, self.budget.refit_updates) for replay in replays]
+    def measure(self, variant: Variant, refitted: list[LearnerState]) -> TargetFigures:
+        probe, continuations, reference = TargetProbe(variant, self.noise), self.evidence.continuations, self.reference
         figures = gradient_figures(self._gradients(refitted), self.reference_gradients, self.own_gradient)
         if continuations and reference:
             returns = probe.returns(continuations.rows.reshape(self.buffered.shape))
@@ -126,9 +150,9 @@ class _Bench:
         return TargetFigures(probe.eta(buffered), probe.noise_gain(buffered), probe.trace_length(buffered), **figures)
 
     def reference_figures(self) -> ReferenceFigures | None:
-        if self.evidence.reference is None or self.reference_gradients is None:
+        if self.reference is None or self.reference_gradients is None:
             return None
-        kind, values, bootstrapped = self.evidence.reference
+        kind, values, bootstrapped = self.reference
         critic = errors(self.evidence.pairs.q(self.loop, self.loop.engine.state().critics.average)[None], values)
         return ReferenceFigures(
             kind=kind,

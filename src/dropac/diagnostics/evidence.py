@@ -1,7 +1,8 @@
 """Gathers what the targets are judged on: from a simulator where there is one, and else from the buffer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,8 @@ class Evidence(NamedTuple):
     replays: list[Replay]
     """One for each refit, with rewards whose noise is its own."""
     continuations: Continuations | None = None
-    reference: Reference | None = None
+    reference: Callable[[], Reference] | None = None
+    """Not yet computed, because its rollouts take long and other work need not wait for them."""
 
 
 @contextmanager
@@ -67,7 +69,7 @@ def from_simulator(loop: Loop, stepper: Stepper, window: int, budget: Budget, rn
         pairs,
         [simulator.walk(seed, budget.refit_rows)[0] for seed in seeds],
         simulator.continuations(anchors, pairs.latents, budget.continuations, window, rng),
-        reference(loop, simulator, anchors, pairs.latents, budget.rollout_steps, rng),
+        partial(reference, loop, simulator, anchors, pairs.latents, budget.rollout_steps, rng),
     )
 
 

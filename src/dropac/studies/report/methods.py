@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import multimode
 from typing import Any, TypeVar
 
-from dropac.config import Config
+from dropac.config import KINDS_OF_ACTIONS, Config
 from dropac.runs.folder import Manifest
 from dropac.studies.report.folders import spelled
 from dropac.studies.report.runs import UNNAMED, Run
@@ -22,8 +22,6 @@ _NOT_OF_THE_METHOD = {
 }
 _TARGET_ORDER = ("td", "reward-model", "dr-separate", "dr", "peng")
 _LENGTH_TOLERANCE = 0.05
-_KINDS_OF_ACTIONS = ((False, 1), (False, 2), (False, 3), (True, 1))
-"""Whether they are discrete, and their number: each case that implies other defaults."""
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -82,7 +80,7 @@ def _by_settings(manifests: dict[Run, Manifest]) -> tuple[dict[Run, Method], lis
     chosen: dict[Run, dict[str, str]] = {}
     for runs in grouped(manifests, lambda run: run.task).values():
         # No manifest says what the actions are, but they are the same for a whole task.
-        readings = [{run: _chosen(manifests[run], *actions) for run in runs} for actions in _KINDS_OF_ACTIONS]
+        readings = [{run: _chosen(manifests[run], *actions) for run in runs} for actions in KINDS_OF_ACTIONS]
         chosen |= min(readings, key=lambda reading: sum(map(len, reading.values())))
     values = [vars(manifest.config) | _flags(manifest) for manifest in manifests.values()]
     names = {name for settings in chosen.values() for name in settings}
