@@ -85,10 +85,11 @@ def test_the_policy_is_a_steadier_average_of_an_actor_that_it_leaves_alone():
         (dropac.SAC, "HalfCheetah-v5", {}, 5000),
         (dropac.SAC, "HalfCheetah-v5", {"learning_starts": 2000}, 2000),
         (dropac.SAC, "HalfCheetah-v5", {"preset": "textbook"}, 100),
-        (dropac.TD3, "HalfCheetah-v5", {}, 2000),
+        (dropac.TD3, "HalfCheetah-v5", {}, 5000),
+        (dropac.EnergyAC, "HalfCheetah-v5", {}, 2000),
     ],
 )
-def test_sacs_warm_up_grows_with_the_action_dimensions(kind, env, options, steps):
+def test_the_warm_up_grows_with_the_action_dimensions(kind, env, options, steps):
     with kind(env, **options) as agent:
         assert agent.config.learning_starts == steps
 

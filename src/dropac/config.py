@@ -89,7 +89,8 @@ class Config:
     updates_per_step: Positive = 1.0
     """Critic updates for each transition."""
     learning_starts: Whole = 2000
-    """Warm-up steps before the first update. Unless set, SAC takes this many for each action dimension, up to 5,000."""
+    """Warm-up steps before the first update. Unless set, SAC, TD3 and DDPG take this many for each action dimension,
+    up to 5,000."""
     buffer_size: Count = 1_000_000
     """Transitions that the replay buffer holds."""
     recency: Positive = 2.0
@@ -165,14 +166,13 @@ class Config:
         for name in options.keys() - _KINDS.keys():
             raise InputError(f"Unknown option {name!r}.{did_you_mean(name, _KINDS)}")
         algo, preset = (checked(n, options.get(n, getattr(cls, n)), _KINDS[n]) for n in ("algo", "preset"))
-        implied: dict[str, Any] = _ALGOS[algo] | (
-            _TEXTBOOK | {"policy_delay": 2 if algo == "td3" else 1} if preset == "textbook" else {}
-        )
+        textbook = _TEXTBOOK | {"policy_delay": 2 if algo == "td3" else 1} if preset == "textbook" else {}
+        implied = _ALGOS[algo] | _DATA[discrete, from_log] | textbook
         target = checked("target", options.get("target", implied.get("target", cls.target)), TargetName)
-        # With more joints, SAC needs more random steps before it commits to a way of moving.
+        # With more joints, an actor needs more random steps before it commits to a way of moving.
         warm_up = {"learning_starts": min(cls.learning_starts * actions, _LONGEST_WARM_UP)}
-        pace = _STEADY if algo != "sac" or from_log else warm_up
-        settings: dict[str, Any] = pace | _DATA[discrete, from_log] | implied | _TARGETS.get(target, {}) | options
+        pace = _STEADY if algo == "energy" or from_log else warm_up
+        settings: dict[str, Any] = pace | implied | _TARGETS.get(target, {}) | options
         window = checked("window", settings.get("window", cls.window), Count)
         if "batch_size" not in options:
             settings["batch_size"] = math.ceil(settings.get("batch_size", cls.batch_size) / window) * window
@@ -207,7 +207,7 @@ _ADDED_LATER: dict[str, Any] = {"reward_decay": 0.0, "recency": 1.0, "reward_uni
 _LONGEST_WARM_UP = 5000
 KINDS_OF_ACTIONS = (*((False, n + 1) for n in range(math.ceil(_LONGEST_WARM_UP / Config.learning_starts))), (True, 1))
 """Whether they are discrete, and their number: each case that implies other defaults."""
-# The class's own values of these have been measured for SAC online only.
+# The class's own values of these have been measured for SAC, TD3 and DDPG online only.
 _STEADY: dict[str, Any] = {
     "learning_rate": 1e-3,
     "model_lr_scale": 0.3,
@@ -220,7 +220,7 @@ _STEADY: dict[str, Any] = {
 _ALGOS: dict[str, dict[str, Any]] = {
     "sac": {},
     "td3": {},
-    "ddpg": {"n_critics": 1, "target_policy_noise": 0.0, "policy_delay": 1, "tau": 0.005},
+    "ddpg": {"n_critics": 1, "target_policy_noise": 0.0, "policy_delay": 1, "tau": 0.01},
     "energy": {},
 }
 # By whether actions are discrete and whether they come from a log. For discrete actions the lower of two
