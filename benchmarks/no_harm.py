@@ -1,6 +1,7 @@
 """Whether being robust costs anything: `dr`'s final score over `td`'s, both measured from a random policy's.
 
     dropac study no-harm.toml no-harm-locomotion.toml --out DIR    # from this folder
+    dropac study no-harm.toml --set variant=sparse-reacher --seeds $(seq 0 59) --out DIR/no-harm
     python no_harm.py DIR
 
 The ratio is the mean over a condition's tasks. Its interval comes from resampling the seeds within each task.
@@ -53,7 +54,7 @@ def row(condition, tasks):
         name = json.loads(kwargs).get("task", env)
         details.append(f"{name} {interval(scores['dr'], 1)} against {interval(scores['td'], 1)}")
     draws = np.mean(ratios, 0)
-    low, high = bootstrap_interval(draws, len(tasks) * (len(gains[0]) - 1))
+    low, high = bootstrap_interval(draws, sum(len(scores["dr"]) - 1 for scores in tasks.values()))
     return condition, f"{draws[0]:.2f} ({low:.2f} to {high:.2f})", "; ".join(details)
 
 

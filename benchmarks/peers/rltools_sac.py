@@ -15,7 +15,8 @@ def pendulum():
 
 
 def throughput(warm, steps):
-    state = SAC(pendulum, enable_evaluation=False).State(0)
+    # Without force_blas, a machine with no BLAS would time loops that are ten times slower.
+    state = SAC(pendulum, enable_evaluation=False, force_blas=True).State(0)
     for _ in range(warm):
         state.step()
     started = time.perf_counter()
