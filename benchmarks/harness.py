@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import dropac
+from dropac.executors.processes import run_jobs, usable_cores
 from dropac.maths.intervals import mean_interval
-from dropac.runs.parallel import run_jobs, usable_cores
 
 COMMAND = (sys.executable, "-m", "dropac")
 HERE = Path(__file__).resolve().parent

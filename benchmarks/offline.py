@@ -19,8 +19,8 @@ from ope_tasks import Contextual, Sepsis
 import dropac
 from dropac.envs.noise import corrupted_rewards
 from dropac.envs.source import opened
+from dropac.inference.fields import Column, LogSchema
 from dropac.inference.network import Layer, forward
-from dropac.inference.schema import Column, LogSchema
 from dropac.training.rollouts import play
 
 LOGGERS = {"Hopper-v5": 45_000, "HalfCheetah-v5": 25_000}

@@ -78,7 +78,7 @@ def peer_fits(log, fits, seed):
             layers = {
                 f"{name}{i}": part for i, layer in enumerate(policy.actor) for name, part in layer._asdict().items()
             }
-            np.savez(path, **layers, **policy.normaliser._asdict())
+            np.savez(path, **layers, **policy.encoder._asdict())
             arguments.append(common | settings | {"actor": path, "seconds": seconds})
         return run_peer("d3rlpy", "d3rlpy_fitted_q", fits=arguments)
 

@@ -11,8 +11,8 @@ import dropac
 from dropac.config import Config
 from dropac.envs.exact import LinearQuadratic, TabularMDP
 from dropac.inference.actions import BoxActions
-from dropac.inference.network import Layer, Normaliser
-from dropac.inference.observations import ObservationLayout, Part
+from dropac.inference.fields import ObservationLayout, Part
+from dropac.inference.network import Encoder, Layer
 from dropac.inference.spaces import Spaces
 
 
@@ -163,7 +163,7 @@ class Linear:
         spaces = Spaces(ObservationLayout((Part((), (2,)),)), BoxActions(-bound, bound))
         config = Config(algo="td3", exploration_noise=(self.std or 1) / bound[0].item())
         actor = (Layer(self.gain.T / bound, np.zeros(1)),)
-        return dropac.Policy(config, spaces, Normaliser.identity(2), actor, (), 1.0, 0, None)
+        return dropac.Policy(config, spaces, Encoder.identity(2), actor, (), 1.0, 0, None)
 
     def truth(self):
         return self.system.expected_return(self.gain, self.std, self.gamma, self.horizon)

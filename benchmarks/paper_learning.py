@@ -10,15 +10,15 @@ from scipy.special import softmax
 
 import dropac
 from dropac.config import Config
-from dropac.data.rows import RowLayout
+from dropac.data.replay import RowLayout
 from dropac.diagnostics import diagnose
 from dropac.diagnostics.fitting import Refitter, replay_of
 from dropac.diagnostics.simulator import Simulator
 from dropac.envs.exact import TabularEnv, TabularMDP
 from dropac.envs.stepping import PlainStepper
-from dropac.inference.network import Layer, Normaliser
-from dropac.learner.parts import Learner
-from dropac.learner.state import Scales
+from dropac.inference.network import Encoder, Layer
+from dropac.learner.learner import Learner
+from dropac.learner.state import RunningStats
 from dropac.maths.distributions import Categorical
 from dropac.training.collector import Actor
 
@@ -42,7 +42,7 @@ def evaluation_error():
 def _off_policy_rows(mdp, seed, steps):
     logits = Layer(np.random.default_rng([seed, 1]).normal(0, 0.5, (STATES, ACTIONS)), np.zeros(ACTIONS))
     stepper = PlainStepper([TabularEnv(mdp, reward_noise=1.0)])
-    return Simulator(stepper, Categorical(), Actor((logits,), Normaliser.identity(STATES))).walk(seed, steps)[0].rows
+    return Simulator(stepper, Categorical(), Actor((logits,), Encoder.identity(STATES))).walk(seed, steps)[0].rows
 
 
 def _squared_errors(target, updates, mdps, logs):
@@ -50,9 +50,9 @@ def _squared_errors(target, updates, mdps, logs):
     options = {"algo": "energy", "target": target, "n_critics": 1, "tau": 0.05, "policy_delay": 1}
     config = Config.from_options(SMALL | options | {"learning_rate": 0.1 / math.sqrt(updates)})
     learner = Learner.of(config, RowLayout(STATES, ACTIONS, discrete=True))
-    refit, scales = Refitter(learner), Scales(Normaliser.identity(STATES), *np.float32([0, 1, 1, 0]))
+    refit, scales = Refitter(learner), RunningStats(Encoder.identity(STATES), *np.float32([0, 1, 1, 0]))
     replays = [replay_of(learner.layout, log[:updates]) for log in logs]
-    critics = [refit(learner.initial_state(), scales, replay, updates).critics.average for replay in replays]
+    critics = [refit(learner.initial_state(), scales, replay, updates).critics.target_params for replay in replays]
     truths = [mdp.q(np.full((STATES, ACTIONS), 1 / ACTIONS), GAMMA) for mdp in mdps]
     return [np.mean((learner.q(c, np.eye(STATES), None) - q) ** 2) for c, q in zip(critics, truths, strict=True)]
 

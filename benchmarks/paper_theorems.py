@@ -8,7 +8,7 @@ from scipy.special import softmax
 from dropac.diagnostics.theory.optimality import gap_bound, optimality_gaps
 from dropac.diagnostics.theory.variance import Estimation, enumerated_moments, recursive_variance
 from dropac.envs.exact import TabularMDP
-from dropac.maths.energy import energy_target
+from dropac.learner.actors import energy_target
 
 GAMMA = 0.9
 

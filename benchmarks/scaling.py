@@ -14,10 +14,10 @@ from harness import hardware, print_table, ratio, steps_a_second, wall_seconds
 
 import dropac
 from dropac.config import Config
+from dropac.executors.local import finish_all, placement
+from dropac.executors.processes import usable_cores
 from dropac.runs.folder import Manifest, RunFolder
 from dropac.runs.jobs import Job
-from dropac.runs.parallel import usable_cores
-from dropac.runs.together import finish_all, placement
 
 TASKS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
 

@@ -33,3 +33,11 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise missing_extra(purpose, extra) from error
+
+
+def fault_in_words(fault: BaseException | None) -> str:
+    if fault is None:
+        return "Its process was told to stop."
+    # A fault from another process comes as a RuntimeError that names the original's type.
+    named = isinstance(fault, DropacError) or type(fault) is RuntimeError
+    return str(fault) if named else f"{type(fault).__name__}: {fault}"

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import softmax
 
 import dropac
-from dropac.data.rows import UNKNOWN_LOG_MU
+from dropac.data.replay import UNKNOWN_LOG_MU
 from dropac.diagnostics import diagnose
 from dropac.diagnostics.fitting import behaviour_policy, stored_rows
 from dropac.diagnostics.gradient import gradient_figures, policy_gradients
@@ -57,12 +57,12 @@ def run(tmp_path_factory):
     options = {"noise": f"gaussian:{SIGMA}", "eta": 0.5, "window": 2, "tau": 0.002, "target_entropy": 0.6}
     loop = trained(dropac.EnergyAC, TabularEnv(MDP), folder, 1500, **options)
     states = np.eye(2, dtype=np.float32)
-    observation, policy = loop.scales.normaliser(states), softmax(loop.policy().head(states).astype(float), -1)
+    observation, policy = loop.scales.encoder(states), softmax(loop.policy().head(states).astype(float), -1)
     return SimpleNamespace(
         loop=loop,
         policy=policy,
         q=MDP.q(policy, GAMMA),
-        critic=loop.learner.q(loop.engine.state().critics.average, observation, None) * loop.scales.reward_scale,
+        critic=loop.learner.q(loop.engine.state().critics.target_params, observation, None) * loop.scales.reward_scale,
         behaviour=softmax(forward(behaviour_policy(loop, 1600).network, observation), -1),
         found=diagnose(folder / "run", TabularEnv(MDP), targets=["td", "reward-model", "dr-raw", "dr"]),
     )

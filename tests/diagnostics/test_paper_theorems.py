@@ -6,7 +6,7 @@ import pytest
 from dropac.diagnostics.theory.optimality import gap_bound, optimality_gaps
 from dropac.diagnostics.theory.variance import Estimation, enumerated_moments, recursive_variance
 from dropac.envs.exact import TabularMDP
-from dropac.maths.energy import energy_target
+from dropac.learner.actors import energy_target
 
 GAMMA, BETA, ROUNDS = 0.9, 0.1, (256, 1024, 4096)
 

@@ -18,7 +18,7 @@ from dropac.errors import InputError
 from dropac.inference.policy import Policy, load
 from dropac.runs.environments import Environments
 from dropac.runs.folder import RunFolder
-from dropac.runs.session import Code, Session
+from dropac.runs.session import Session, UserObjects
 from dropac.runs.sinks import Watcher, progress_bars, require_tensorboard, tensorboard
 from dropac.runs.summary import denoising_in_words, draw_curve, summarise
 
@@ -38,7 +38,7 @@ class Agent:
     """
 
     algo: ClassVar[Algo]
-    _code: Code
+    _code: UserObjects
     _settings: dict[str, Any]
 
     def __init__(self, *positional: Any, env: Any = None, policy: Any = None, **keywords: Any) -> None:

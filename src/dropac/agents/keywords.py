@@ -4,7 +4,7 @@ from typing import Any
 
 from dropac.errors import InputError
 from dropac.learner.targets import CriticTarget
-from dropac.runs.session import Code
+from dropac.runs.session import UserObjects
 
 # For each of Stable-Baselines3's keywords that we lack: the values that mean what we do anyway, and our way.
 _FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -40,7 +40,7 @@ def environment_among(positional: tuple[Any, ...], policy: Any, env: Any) -> Any
     return arguments[0]
 
 
-def settings_and_code(keywords: dict[str, Any], env: Any) -> tuple[dict[str, Any], Code]:
+def settings_and_code(keywords: dict[str, Any], env: Any) -> tuple[dict[str, Any], UserObjects]:
     settings = _without_foreign(keywords)
     target = settings["target"] if isinstance(settings.get("target"), CriticTarget) else None
     if target is not None:
@@ -57,7 +57,7 @@ def settings_and_code(keywords: dict[str, Any], env: Any) -> tuple[dict[str, Any
     warmup_policy = settings.pop("warmup_policy", None)
     if warmup_policy is not None and not callable(warmup_policy):
         raise InputError("warmup_policy must be a function from one observation to one action.")
-    return settings, Code(env, settings.pop("eval_env", None), target, schedule, warmup_policy)
+    return settings, UserObjects(env, settings.pop("eval_env", None), target, schedule, warmup_policy)
 
 
 def _without_foreign(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -6,11 +6,11 @@ from typing import Any
 
 from dropac.cli.output import number, print_result, say, with_interval
 from dropac.errors import InputError
+from dropac.executors.local import finish_all, placement
 from dropac.maths.intervals import mean_interval
 from dropac.runs.jobs import FINAL_EPISODES, Job
 from dropac.runs.sinks import progress_bars
 from dropac.runs.summary import denoising_in_words, draw_curve
-from dropac.runs.together import finish_all, placement
 
 
 def finish_runs(root: Path, jobs: list[Job], as_json: bool) -> None:

@@ -11,9 +11,8 @@ import tyro
 from dropac.cli.options import Switch
 from dropac.cli.output import print_result, say
 from dropac.cli.study_words import plan_in_words, result_in_words
-from dropac.errors import InputError, TrainingError
+from dropac.errors import InputError, TrainingError, fault_in_words
 from dropac.studies import study as files
-from dropac.studies.faults import fault_in_words
 from dropac.studies.naming import safe
 from dropac.studies.spelling import read_assignments
 

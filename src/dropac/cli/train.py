@@ -65,11 +65,11 @@ class Train:
         from dropac.cli.seeds import finish_runs
         from dropac.runs.folder import RunFolder
         from dropac.runs.jobs import Job
-        from dropac.runs.session import Code
+        from dropac.runs.session import UserObjects
 
         for seed in seeds if out else ():
             RunFolder.vacant(Path(out), seed)
-        code, log = Code(env, eval_env), None if data is None else log_options.read(data)
+        code, log = UserObjects(env, eval_env), None if data is None else log_options.read(data)
         out = _make_folders(out, Path(data).stem if data else env, seeds, steps, options, code, log)
         folders = [RunFolder(out / f"seed-{seed}") for seed in seeds]
         try:
@@ -119,11 +119,11 @@ class Resume:
         from dropac.cli.seeds import finish_runs
         from dropac.runs.folder import RunFolder
         from dropac.runs.jobs import Job
-        from dropac.runs.session import Code
+        from dropac.runs.session import UserObjects
 
         given = {"eval_time_limit": self.eval_time_limit, "device": self.device}
         changes = {name: value for name, value in given.items() if value is not None}
-        code, folders = Code(self.env, self.eval_env), RunFolder.found_in(self.folder)
+        code, folders = UserObjects(self.env, self.eval_env), RunFolder.found_in(self.folder)
         jobs = [Job(folder, steps or folder.manifest().steps, code, changes, self.online) for folder in folders]
         finish_runs(self.folder, jobs, self.json)
 

@@ -153,7 +153,7 @@ class _Bench:
         if self.reference is None or self.reference_gradients is None:
             return None
         kind, values, bootstrapped = self.reference
-        critic = errors(self.evidence.pairs.q(self.loop, self.loop.engine.state().critics.average)[None], values)
+        critic = errors(self.evidence.pairs.q(self.loop, self.loop.engine.state().critics.target_params)[None], values)
         return ReferenceFigures(
             kind=kind,
             pairs=values[0].size,
@@ -167,7 +167,7 @@ class _Bench:
         )
 
     def _gradients(self, states: list[LearnerState]) -> np.ndarray:
-        climbed, pairs = self.loop.learner.rule.critics_climbed, self.evidence.pairs
+        climbed, pairs = self.loop.learner.rule.n_actor_critics, self.evidence.pairs
         values = [pairs.q(self.loop, state.critics.params[:climbed]) for state in states]
         return policy_gradients(self.loop, pairs, np.array(values))
 

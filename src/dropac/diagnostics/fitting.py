@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dropac.data.replay import Replay
-from dropac.data.rows import RowLayout
+from dropac.data.replay import Replay, RowLayout
 from dropac.inference.network import Network, forward
 from dropac.learner.batch import Batch
-from dropac.learner.blocks import block_updates, pick
+from dropac.learner.engine import block_updates, pick
+from dropac.learner.learner import Learner
 from dropac.learner.models import ValueModel
-from dropac.learner.parts import Learner
-from dropac.learner.state import Fitted, LearnerState, Scales
-from dropac.learner.update import Draw, evaluate_policy, track_targets
+from dropac.learner.state import LearnerState, RunningStats, TrainState
+from dropac.learner.update import Minibatch, soft_update_targets, update_critic
 from dropac.maths.arrays import Array
 from dropac.maths.streams import Purpose, stream
 from dropac.training.collector import Actor
@@ -44,16 +43,16 @@ class Refitter:
     def __init__(self, learner: Learner) -> None:
         self._learner, self._block = learner, jax.jit(partial(_evaluate_block, learner))
 
-    def __call__(self, state: LearnerState, scales: Scales, replay: Replay, updates: int) -> LearnerState:
+    def __call__(self, state: LearnerState, scales: RunningStats, replay: Replay, updates: int) -> LearnerState:
         for block in range(math.ceil(updates / block_updates(self._learner.config))):
             state = jax.device_get(self._block(state, scales, pick(self._learner, replay, block).gathered(replay.rows)))
         return state
 
 
-def _evaluate_block(learner: Learner, state: LearnerState, scales: Scales, draws: Draw) -> LearnerState:
-    def step(state: LearnerState, draw: Draw) -> tuple[LearnerState, None]:
-        state, _ = evaluate_policy(learner, scales, state, draw)
-        return track_targets(state, learner.config.tau / learner.config.policy_delay), None
+def _evaluate_block(learner: Learner, state: LearnerState, scales: RunningStats, draws: Minibatch) -> LearnerState:
+    def step(state: LearnerState, draw: Minibatch) -> tuple[LearnerState, None]:
+        state, _ = update_critic(learner, scales, state, draw)
+        return soft_update_targets(state, learner.config.tau / learner.config.policy_delay), None
 
     return jax.lax.scan(step, state, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), draws))[0]
 
@@ -64,18 +63,18 @@ def behaviour_policy(loop: Loop, updates: int) -> Actor:
     def loss(actor: Network, batch: Batch) -> Array:
         return -loop.learner.distribution.log_prob(forward(actor, batch.observation), batch.raw.action).mean()
 
-    return Actor(_imitate(loop, loop.engine.state().actor.params, loss, updates), loop.scales.normaliser)
+    return Actor(_imitate(loop, loop.engine.state().actor.params, loss, updates), loop.scales.encoder)
 
 
-def value_model_like_critic(loop: Loop, start: ValueModel, updates: int) -> Fitted:
+def value_model_like_critic(loop: Loop, start: ValueModel, updates: int) -> TrainState:
     """From nothing, TD would need as many updates as the run took to carry values across the horizon."""
-    critics = loop.engine.state().critics.average
+    critics = loop.engine.state().critics.target_params
 
     def loss(model: ValueModel, batch: Batch) -> Array:
         wanted = loop.learner.q(critics, batch.observation, batch.action)
         return jnp.mean((model.q(batch.observation, batch.action, loop.config) - wanted) ** 2)
 
-    return Fitted.initial(_imitate(loop, start, loss, updates), averaged=True)
+    return TrainState.initial(_imitate(loop, start, loss, updates), with_target=True)
 
 
 def _imitate(loop: Loop, start: Any, loss: Callable[[Any, Batch], Array], updates: int) -> Any:
@@ -83,10 +82,12 @@ def _imitate(loop: Loop, start: Any, loss: Callable[[Any, Batch], Array], update
     rows = loop.replay.sample(rng, 1, 1, _IMITATED_ROWS)[0, 0]
     picks = rng.integers(len(rows), size=(updates, _IMITATION_BATCH))
 
-    def step(rows: Array, fitted: Fitted, draw: tuple[Array, Array]) -> tuple[Fitted, None]:
+    def step(rows: Array, fitted: TrainState, draw: tuple[Array, Array]) -> tuple[TrainState, None]:
         pick, rate = draw
-        return fitted.descend(jax.grad(loss)(fitted.params, loop.learner.batch(rows[pick], loop.scales)), rate), None
+        return fitted.apply_gradients(
+            jax.grad(loss)(fitted.params, loop.learner.batch(rows[pick], loop.scales)), rate
+        ), None
 
     fit = jax.jit(lambda fitted, rows, draws: jax.lax.scan(partial(step, rows), fitted, draws)[0].params)
     rates = np.linspace(_IMITATION_RATE, 0, updates, dtype=np.float32)
-    return jax.device_get(fit(Fitted.initial(start, averaged=False), rows, (picks, rates)))
+    return jax.device_get(fit(TrainState.initial(start, with_target=False), rows, (picks, rates)))

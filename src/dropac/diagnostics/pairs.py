@@ -22,7 +22,7 @@ class Pairs(NamedTuple):
     @classmethod
     def at(cls, features: np.ndarray, loop: Loop, rng: np.random.Generator) -> "Pairs":
         """A few of the policy's actions at each state: the likeliest if they are discrete, and else draws."""
-        observation, head = loop.scales.normaliser(features), loop.policy().head(features)
+        observation, head = loop.scales.encoder(features), loop.policy().head(features)
         if not loop.learner.layout.discrete:
             latents = loop.learner.distribution.draw(np.repeat(head[:, None], _SAMPLED_ACTIONS, 1), rng)
             return cls(observation, latents, np.full(latents.shape[:2], 1 / _SAMPLED_ACTIONS))

@@ -66,13 +66,13 @@ class _Rollout:
             action, total = output[:-1], total + discount * float(output[-1])
             if outcome.truncated:
                 break
-        rest = loop.learner.q(self.state.critics.average, loop.scales.normaliser(outcome.next_features), action)
+        rest = loop.learner.q(self.state.critics.target_params, loop.scales.encoder(outcome.next_features), action)
         return total + discount * float(rest * loop.scales.reward_scale), discount
 
     def _action_and_bonus(self, features: Array, noise: Array) -> Array:
         """In one array, because each that comes back from JAX costs as much as the network."""
         learner, scales = self.loop.learner, self.loop.scales
-        head = learner.policy_head(self.state, scales.normaliser(features[None]))
+        head = learner.policy_head(self.state, scales.encoder(features[None]))
         action, entropy = learner.rule.propose(head, noise[None])
         if learner.layout.discrete:
             action = Categorical().mode(jnp.log(action) + noise)

@@ -8,10 +8,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
-from dropac.data.replay import Replay
-from dropac.data.rows import RowLayout
+from dropac.data.replay import Replay, RowLayout
 from dropac.envs import snapshot
-from dropac.envs.exact.base import ExactEnv
+from dropac.envs.exact import ExactEnv
 from dropac.envs.noise import AutocorrelatedNoise
 from dropac.envs.stepping import Stepper, Transition
 from dropac.inference.network import forward
@@ -86,7 +85,7 @@ class Simulator:
             self.place(anchors[state], rng)
             features = anchors[state].features
             for step in range(window):
-                head = forward(self.behaviour.network, self.behaviour.normaliser(features))
+                head = forward(self.behaviour.network, self.behaviour.encoder(features))
                 latent = self.distribution.draw(head, rng) if step else latents[state, action]
                 outcome, log_mu = self.step(self.distribution.to_unit(latent)), self.distribution.log_prob(head, latent)
                 result = (outcome.reward, outcome.next_features, outcome.terminated)

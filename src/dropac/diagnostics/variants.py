@@ -11,9 +11,9 @@ from dropac.config import Config
 from dropac.diagnostics.fitting import Refitter, replay_of, stored_rows, value_model_like_critic
 from dropac.errors import InputError, did_you_mean
 from dropac.learner.denoising import HISTORY, adapted_eta
+from dropac.learner.learner import Learner
 from dropac.learner.models import predicted_reward
-from dropac.learner.parts import Learner
-from dropac.learner.state import LearnerState, Scales
+from dropac.learner.state import LearnerState, RunningStats
 from dropac.learner.targets import TARGETS
 from dropac.training.loop import Loop
 
@@ -26,7 +26,7 @@ class Models(NamedTuple):
     """The run's state with a target's models in it."""
 
     state: LearnerState
-    scales: Scales
+    scales: RunningStats
     scored: np.ndarray
     """[2, rows]: consecutive rewards that the reward model had not trained on, and its residuals."""
     fitted_here: bool
@@ -111,9 +111,9 @@ class Variants:
         return Models(state, loop.scales._replace(eta=np.float32(eta)), np.array([rewards, residuals], float), True)
 
 
-def _predicted(learner: Learner, state: LearnerState, scales: Scales, rows: np.ndarray) -> np.ndarray:
+def _predicted(learner: Learner, state: LearnerState, scales: RunningStats, rows: np.ndarray) -> np.ndarray:
     assert state.reward_model is not None
-    return predicted_reward(state.reward_model.average, learner.batch(rows, scales), scales, learner.config)
+    return predicted_reward(state.reward_model.target_params, learner.batch(rows, scales), scales, learner.config)
 
 
 def _config_under(config: Config, target: str) -> Config:

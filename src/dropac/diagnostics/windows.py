@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import logsumexp
 
-from dropac.data.rows import UNKNOWN_LOG_MU
+from dropac.data.replay import UNKNOWN_LOG_MU
 from dropac.diagnostics.variants import Variant
-from dropac.learner.parts import Learner
-from dropac.learner.state import LearnerState, Scales
+from dropac.learner.learner import Learner
+from dropac.learner.state import LearnerState, RunningStats
 from dropac.learner.terms import target_terms
 from dropac.maths.arrays import Array
 from dropac.maths.recursion import trace_lengths
@@ -47,13 +47,15 @@ class TargetProbe:
         denoised, raw = (self._first_rows(windows, self.scales._replace(eta=np.float32(eta))) for eta in (0, 1))
         return None if np.array_equal(denoised, raw) else float(self.scales.eta)
 
-    def _first_rows(self, windows: np.ndarray, scales: Scales) -> np.ndarray:
+    def _first_rows(self, windows: np.ndarray, scales: RunningStats) -> np.ndarray:
         rows = windows[: self.window].reshape(-1, windows.shape[-1])
         return np.array(_returns_and_lengths(self.learner, self.state, scales, rows, self.noise), float)
 
 
 @partial(jax.jit, static_argnums=0)
-def _returns_and_lengths(learner: Learner, state: LearnerState, scales: Scales, rows: Array, noise: Array) -> Array:
+def _returns_and_lengths(
+    learner: Learner, state: LearnerState, scales: RunningStats, rows: Array, noise: Array
+) -> Array:
     terms = target_terms(learner, state, scales, learner.batch(rows, scales), noise)
     returns, trace = learner.target.compute(terms, learner.config)
     return jnp.stack([returns[0], (jnp.ones_like(returns) if trace is None else trace_lengths(trace))[0]])

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from dropac.errors import InputError
 from dropac.inference.actions import Actions, BoxActions, Choices
-from dropac.inference.observations import ObservationLayout, Part
+from dropac.inference.fields import ObservationLayout, Part
 from dropac.inference.spaces import Spaces
 
 _SMALLEST_IMAGE_SIDE = 28

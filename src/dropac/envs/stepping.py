@@ -35,16 +35,17 @@ class Stepper(ABC):
     def __init__(self, envs: Sequence[Any], count: int, observation_space: Any, action_space: Any) -> None:
         self.envs, self.count = list(envs), count
         self.observation_space, self.action_space = observation_space, action_space
-        self._as_columns = False
         self.own_spaces = self.spaces = describe(observation_space, action_space)
+        self.serve(self.own_spaces)
 
     def serve(self, spaces: Spaces) -> None:
         """Gives features and takes actions as a policy with these spaces does. Refuses one that cannot act here."""
         self.spaces = spaces.acting_in(self.own_spaces)
+        self._read = spaces.observations.reader_of(self.own_spaces.observations)
 
     def serve_columns(self) -> None:
         """Gives each observation as its raw numbers, the columns of a log, in place of features."""
-        self._as_columns = True
+        self._read = self.own_spaces.observations.flatten
 
     @abstractmethod
     def reset(self, seed: int) -> None: ...
@@ -58,11 +59,7 @@ class Stepper(ABC):
         self.features = np.array([self._encode(observation) for observation in observations])
 
     def _encode(self, observation: Any) -> np.ndarray:
-        own, served = self.own_spaces.observations, self.spaces.observations
-        if self._as_columns:
-            features = own.flatten(observation)
-        else:
-            features = served.from_columns(own.flatten(observation)) if served.schema else own.encode(observation)
+        features = self._read(observation)
         if features.ndim != 1:
             raise InputError(f"The environment's observation does not fit its space, {self.observation_space}.")
         return features

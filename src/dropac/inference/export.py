@@ -10,7 +10,7 @@ import numpy as np
 from dropac.errors import import_extra
 from dropac.inference.actions import BoxActions, Choices
 from dropac.inference.archive import write_atomically
-from dropac.inference.observations import Part
+from dropac.inference.fields import Part
 from dropac.inference.policy import Policy
 
 # ONNX's own defaults are newer than onnxruntime reads.
@@ -55,7 +55,7 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> Path:
     """Each part of the observation is an input, float32 or (for categories) int64; the output is `action`."""
     graph, parts, actions = _Graph(), policy.spaces.observations.parts, policy.spaces.actions
     x = graph.op("Concat", *(_features(graph, part) for part in parts), axis=1)
-    mean, inverse_spread, limit = policy.normaliser
+    mean, inverse_spread, limit = policy.encoder
     x = graph.op("Min", graph.op("Max", graph.op("Mul", graph.op("Sub", x, mean), inverse_spread), -limit), limit)
     for weight, bias in policy.actor[:-1]:
         x = graph.op("Relu", graph.op("Gemm", x, weight, bias))

@@ -23,17 +23,17 @@ Network: TypeAlias = tuple[Layer, ...]
 Affine: TypeAlias = Callable[[Array, Layer], Array]
 
 
-class Normaliser(NamedTuple):
+class Encoder(NamedTuple):
     mean: Array
     inverse_spread: Array
     limit: Array
 
     @classmethod
-    def identity(cls, size: int) -> "Normaliser":
+    def identity(cls, size: int) -> "Encoder":
         return cls(*(np.full(size, value, np.float32) for value in (0, 1, np.finfo(np.float32).max)))
 
     @classmethod
-    def standardising(cls, mean: np.ndarray, spread: np.ndarray) -> "Normaliser":
+    def standardising(cls, mean: np.ndarray, spread: np.ndarray) -> "Encoder":
         return cls(*np.array([mean, 1 / spread, np.full_like(mean, OBSERVATION_CLIP)], np.float32))
 
     def __call__(self, features: Array) -> Array:
@@ -76,7 +76,7 @@ def initial_critic(
     return initial_network(rng, [features, *hidden, actions] if discrete else [features + actions, *hidden, 1])
 
 
-def lowest_value(
+def min_q(
     critics: Sequence[Network],
     observation: Array,
     action: Array | None,

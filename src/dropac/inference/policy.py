@@ -12,7 +12,7 @@ from dropac.config import Config
 from dropac.errors import InputError
 from dropac.inference.actions import Choices
 from dropac.inference.archive import read_archive, write_archive
-from dropac.inference.network import Network, Normaliser, as_network, forward, lowest_value
+from dropac.inference.network import Encoder, Network, as_network, forward, min_q
 from dropac.inference.spaces import Spaces
 from dropac.maths.distributions import Categorical, ClippedGaussian, Distribution, SquashedGaussian
 from dropac.maths.streams import Purpose, stream
@@ -31,7 +31,7 @@ def distribution_of(config: Config, discrete: bool) -> Distribution:
 class Policy:
     config: Config
     spaces: Spaces
-    normaliser: Normaliser
+    encoder: Encoder
     actor: Network
     critics: tuple[Network, ...]
     reward_scale: float
@@ -81,7 +81,7 @@ class Policy:
 
     def head(self, features: np.ndarray) -> np.ndarray:
         """The actor's output, from which `distribution` gives actions and their densities."""
-        scaled = self.normaliser(features) if self.config.normalise_observations else features
+        scaled = self.encoder(features) if self.config.normalise_observations else features
         return forward(self.actor, scaled)
 
     def env_kwargs_for(self, env: Any) -> dict[str, Any]:
@@ -93,7 +93,7 @@ class Policy:
         features, unit = self._features(observation), self.spaces.actions.to_unit(action).astype(np.float32)
         if features.shape[:-1] != unit.shape[:-1]:
             raise InputError("q_value needs one action for each observation.")
-        value = lowest_value(self.critics, self.normaliser(features), unit, self.config.normalise_critic)
+        value = min_q(self.critics, self.encoder(features), unit, self.config.normalise_critic)
         return value * self.reward_scale
 
     def _features(self, observation: Any) -> np.ndarray:
@@ -112,7 +112,7 @@ class Policy:
         return {
             "config": asdict(self.config),
             "spaces": self.spaces.to_tree(),
-            "normaliser": self.normaliser,
+            "normaliser": self.encoder,
             "actor": self.actor,
             "critics": self.critics,
             "reward_scale": self.reward_scale,
@@ -127,7 +127,7 @@ class Policy:
         return cls(
             config=Config.from_stored(tree["config"]),
             spaces=Spaces.from_tree(tree["spaces"]),
-            normaliser=Normaliser(*tree["normaliser"]),
+            encoder=Encoder(*tree["normaliser"]),
             actor=as_network(tree["actor"]),
             critics=tuple(map(as_network, tree["critics"])),
             reward_scale=tree["reward_scale"],

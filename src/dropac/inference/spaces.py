@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from dropac.errors import InputError
 from dropac.inference.actions import Actions, actions_from_tree
-from dropac.inference.observations import ObservationLayout
+from dropac.inference.fields import ObservationLayout
 
 
 class Spaces(NamedTuple):

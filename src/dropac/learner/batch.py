@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from dropac.data.rows import Rows
-from dropac.learner.state import Scales
+from dropac.data.replay import Rows
+from dropac.learner.state import RunningStats
 from dropac.maths.arrays import Array
 from dropac.maths.distributions import Distribution
 
@@ -16,12 +16,12 @@ class Batch(NamedTuple):
     next_action: Array
 
     @classmethod
-    def of(cls, rows: Rows, scales: Scales, distribution: Distribution) -> "Batch":
+    def of(cls, rows: Rows, scales: RunningStats, distribution: Distribution) -> "Batch":
         """Observations normalised, and actions in the unit box."""
         return cls(
             rows,
-            scales.normaliser(rows.observation),
+            scales.encoder(rows.observation),
             distribution.to_unit(rows.action),
-            scales.normaliser(rows.next_observation),
+            scales.encoder(rows.next_observation),
             distribution.to_unit(rows.next_action),
         )

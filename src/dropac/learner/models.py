@@ -6,19 +6,19 @@ import numpy as np
 from jaxtyping import Float
 
 from dropac.config import Config
-from dropac.data.rows import RowLayout
+from dropac.data.replay import RowLayout
 from dropac.inference.network import (
     Affine,
     Network,
     forward,
     initial_critic,
     initial_network,
-    lowest_value,
+    min_q,
     plain_affine,
 )
-from dropac.learner.affine import trained_affine
 from dropac.learner.batch import Batch
-from dropac.learner.state import Scales
+from dropac.learner.critics import trained_affine
+from dropac.learner.state import RunningStats
 from dropac.maths.arrays import Array, namespace
 
 
@@ -28,7 +28,7 @@ def initial_reward_model(rng: np.random.Generator, config: Config, layout: RowLa
 
 
 def predicted_reward(
-    model: Network, batch: Batch, scales: Scales, config: Config, affine: Affine = plain_affine
+    model: Network, batch: Batch, scales: RunningStats, config: Config, affine: Affine = plain_affine
 ) -> Float[Array, " rows"]:
     """R̂ in the reward's own units. The network itself predicts the standardised reward."""
     inputs = [batch.observation, batch.action]
@@ -38,7 +38,7 @@ def predicted_reward(
     return scales.reward_mean + scales.reward_spread * standardised
 
 
-def reward_model_loss(model: Network, batch: Batch, scales: Scales, config: Config) -> Float[Array, ""]:
+def reward_model_loss(model: Network, batch: Batch, scales: RunningStats, config: Config) -> Float[Array, ""]:
     """Equation 3.3. Squared error, because clipping or a median picks the wrong action when a reward is rare."""
     predicted = predicted_reward(model, batch, scales, config, trained_affine)
     return (((predicted - batch.raw.reward) / scales.reward_spread) ** 2).mean()
@@ -61,7 +61,7 @@ class ValueModel(NamedTuple):
         )
 
     def q(self, observation: Array, action: Array, config: Config) -> Float[Array, " rows"]:
-        return lowest_value([self.q_head], self._features(observation), action, config.normalise_critic)
+        return min_q([self.q_head], self._features(observation), action, config.normalise_critic)
 
     def value(self, observation: Array, config: Config) -> Float[Array, " rows"]:
         return forward(self.value_head, self._features(observation), config.normalise_critic)[:, 0]

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from dropac.config import Config
-from dropac.data.rows import RowLayout
-from dropac.inference.network import Normaliser
-from dropac.learner.blocks import BlockResult, Picks, example_picks, run_block
+from dropac.data.replay import RowLayout
+from dropac.inference.network import Encoder
 from dropac.learner.devices import compiled
-from dropac.learner.parts import Learner
-from dropac.learner.state import LearnerState, Scales
+from dropac.learner.engine import BatchIndices, BlockResult, example_indices, run_block
+from dropac.learner.learner import Learner
+from dropac.learner.state import LearnerState, RunningStats
 from dropac.maths.arrays import Array
 
 _CONTINUOUS = (
@@ -35,8 +35,8 @@ _WRITES_A_MEMBER = 64
 
 
 class Inputs(NamedTuple):
-    scales: Scales
-    picks: Picks
+    scales: RunningStats
+    picks: BatchIndices
 
 
 class NewRows(NamedTuple):
@@ -58,10 +58,12 @@ class Population:
         values = {name: [getattr(config, name) for config in configs] for name in _CONTINUOUS}
         self._settings = {name: np.array(each, np.float32) for name, each in values.items() if len(set(each)) > 1}
         self._rows_shape = (self.members, capacity, layout.width)
-        statistics = Scales(Normaliser.identity(layout.features), *np.ones(len(Scales._fields) - 1, np.float32))
+        statistics = RunningStats(
+            Encoder.identity(layout.features), *np.ones(len(RunningStats._fields) - 1, np.float32)
+        )
         self.inputs, self._state = (
             jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.members, *x.shape), x.dtype), tree)
-            for tree in (Inputs(statistics, example_picks(self.learner)), self.learner.initial_state())
+            for tree in (Inputs(statistics, example_indices(self.learner)), self.learner.initial_state())
         )
         rows = jax.ShapeDtypeStruct(self._rows_shape, np.float32)
         self._arguments = (self._state, self._settings, rows, self.inputs)

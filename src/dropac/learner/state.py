@@ -7,54 +7,54 @@ import numpy as np
 import optax
 
 from dropac.errors import InputError
-from dropac.inference.network import Normaliser
+from dropac.inference.network import Encoder
 from dropac.maths.arrays import Array, namespace
 
 _ADAM = optax.scale_by_adam()
 
 
-class Fitted(NamedTuple):
+class TrainState(NamedTuple):
     """Parameters under training."""
 
     params: Any
-    average: Any
+    target_params: Any
     """Their Polyak average, the target network; None where nothing reads one."""
     adam: optax.ScaleByAdamState
 
     @classmethod
-    def initial(cls, params: Any, averaged: bool) -> "Fitted":
+    def initial(cls, params: Any, with_target: bool) -> "TrainState":
         # In NumPy: each JAX operation outside the update would be a compilation of its own at start-up.
         first, second = (jax.tree.map(np.zeros_like, params) for _ in range(2))
-        average = jax.tree.map(np.copy, params) if averaged else None
+        average = jax.tree.map(np.copy, params) if with_target else None
         return cls(params, average, optax.ScaleByAdamState(np.zeros((), np.int32), first, second))
 
-    def descend(self, gradient: Any, learning_rate: Array) -> "Fitted":
+    def apply_gradients(self, gradient: Any, learning_rate: Array) -> "TrainState":
         direction, adam = _ADAM.update(gradient, self.adam)
         params = jax.tree.map(lambda value, step: value - learning_rate * step, self.params, direction)
-        return Fitted(params, self.average, adam)  # type: ignore[arg-type]
+        return TrainState(params, self.target_params, adam)  # type: ignore[arg-type]
 
-    def decay(self, share: Array) -> "Fitted":
+    def decay(self, share: Array) -> "TrainState":
         """Shrinks every weight matrix by this share. Biases are left alone."""
         return self._replace(params=jax.tree.map(lambda x: x * (1 - share) if x.ndim == 2 else x, self.params))
 
-    def track(self, tau: Array) -> "Fitted":
-        if self.average is None:
+    def soft_update(self, tau: Array) -> "TrainState":
+        if self.target_params is None:
             return self
-        return self._replace(average=optax.incremental_update(self.params, self.average, tau))
+        return self._replace(target_params=optax.incremental_update(self.params, self.target_params, tau))
 
 
 class LearnerState(NamedTuple):
-    actor: Fitted
-    critics: Fitted
-    log_alpha: Fitted | None
-    reward_model: Fitted | None
-    value_model: Fitted | None
+    actor: TrainState
+    critics: TrainState
+    log_alpha: TrainState | None
+    reward_model: TrainState | None
+    value_model: TrainState | None
 
 
-class Scales(NamedTuple):
+class RunningStats(NamedTuple):
     """What the data so far says about units and noise. It holds still during a block of updates."""
 
-    normaliser: Normaliser
+    encoder: Encoder
     reward_mean: Array
     reward_spread: Array
     reward_scale: Array
@@ -83,4 +83,4 @@ def state_from_tree(like: LearnerState, tree: dict[str, np.ndarray]) -> LearnerS
 
 
 def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
+    return jax.tree_util.keystr(path, simple=True, separator=".").replace("target_params", "average")

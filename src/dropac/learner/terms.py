@@ -5,23 +5,23 @@ from functools import partial
 import jax
 
 from dropac.learner.batch import Batch
+from dropac.learner.learner import Learner
 from dropac.learner.models import ValueModel, predicted_reward
-from dropac.learner.parts import Learner
-from dropac.learner.state import LearnerState, Scales, alpha_of
+from dropac.learner.state import LearnerState, RunningStats, alpha_of
 from dropac.learner.targets import Terms, ValueModelTerms
 from dropac.maths.arrays import Array
 
 
-def target_terms(learner: Learner, state: LearnerState, scales: Scales, batch: Batch, noise: Array) -> Terms:
+def target_terms(learner: Learner, state: LearnerState, scales: RunningStats, batch: Batch, noise: Array) -> Terms:
     """`noise` is [2, rows, actions], for the actions proposed at s and at s′."""
     config, rows = learner.config, batch.raw
     head, next_head = (learner.policy_head(state, s) for s in (batch.observation, batch.next_observation))
     action, proposal = learner.rule.propose(head, noise[0]).action, learner.rule.propose(next_head, noise[1])
     bonus = alpha_of(state) * proposal.entropy_bonus
-    next_q = partial(learner.q, state.critics.average, batch.next_observation)
+    next_q = partial(learner.q, state.critics.target_params, batch.next_observation)
     denoised = rows.reward
     if state.reward_model is not None:
-        predicted = predicted_reward(state.reward_model.average, batch, scales, config)
+        predicted = predicted_reward(state.reward_model.target_params, batch, scales, config)
         denoised = rows.reward - (1 - scales.eta) * (rows.reward - predicted)
     terms = Terms(
         reward=rows.reward / scales.reward_scale,
@@ -33,7 +33,7 @@ def target_terms(learner: Learner, state: LearnerState, scales: Scales, batch: B
         entropy_bonus=bonus,
         log_ratio=learner.distribution.log_prob(head, rows.action) - rows.log_mu,
         next_log_ratio=learner.distribution.log_prob(next_head, rows.next_action) - rows.next_log_mu,
-        model=state.value_model and _value_model_terms(learner, state.value_model.average, batch, action),
+        model=state.value_model and _value_model_terms(learner, state.value_model.target_params, batch, action),
     )
     return jax.tree.map(lambda term: term.reshape(config.window, -1), terms)
 

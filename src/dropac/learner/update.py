@@ -8,13 +8,12 @@ import jax.numpy as jnp
 
 from dropac.errors import InputError
 from dropac.inference.network import Network, forward
-from dropac.learner.affine import trained_affine
+from dropac.learner.actors import ActorInputs
 from dropac.learner.batch import Batch
-from dropac.learner.critic import regress_critics
+from dropac.learner.critics import regress_critics, trained_affine
+from dropac.learner.learner import Learner
 from dropac.learner.models import ValueModel, predicted_reward, reward_model_loss
-from dropac.learner.parts import Learner
-from dropac.learner.policies import Improvement
-from dropac.learner.state import LearnerState, Scales, alpha_of
+from dropac.learner.state import LearnerState, RunningStats, alpha_of
 from dropac.learner.terms import target_terms
 from dropac.maths.arrays import Array
 from dropac.maths.recursion import trace_lengths
@@ -25,7 +24,7 @@ _LOG_ALPHA_RANGE = (-14.0, 7.0)
 """Where the target entropy cannot be met, α would otherwise run off to 0 or to infinity."""
 
 
-class Draw(NamedTuple):
+class Minibatch(NamedTuple):
     """The random inputs of one critic update."""
 
     rows: Array
@@ -36,23 +35,27 @@ class Draw(NamedTuple):
     """The models' own minibatch, if they have one."""
 
 
-def update(learner: Learner, scales: Scales, state: LearnerState, draws: Draw) -> tuple[LearnerState, Metrics]:
+def update(
+    learner: Learner, scales: RunningStats, state: LearnerState, draws: Minibatch
+) -> tuple[LearnerState, Metrics]:
     """One cycle: `policy_delay` critic updates, an actor update, and the Polyak step."""
     rate = learner.schedule(state.critics.adam.count)
-    state, metrics = jax.lax.scan(partial(evaluate_policy, learner, scales), state, draws, unroll=2)
+    state, metrics = jax.lax.scan(partial(update_critic, learner, scales), state, draws, unroll=2)
     state, actor_metrics = _improve_policy(learner, scales, state, jax.tree.map(lambda x: x[-1], draws), rate)
-    actor = state.actor.track(learner.rule.copy_rate(state.actor.adam.count))
-    state = track_targets(state, learner.config.tau)._replace(actor=actor)
+    actor = state.actor.soft_update(learner.rule.copy_rate(state.actor.adam.count))
+    state = soft_update_targets(state, learner.config.tau)._replace(actor=actor)
     return state, metrics | actor_metrics | {"learning_rate": jnp.asarray(rate)}
 
 
-def track_targets(state: LearnerState, tau: Array) -> LearnerState:
+def soft_update_targets(state: LearnerState, tau: Array) -> LearnerState:
     """The Polyak step of the critics and the models."""
-    reward_model, value_model = (model and model.track(tau) for model in (state.reward_model, state.value_model))
-    return state._replace(critics=state.critics.track(tau), reward_model=reward_model, value_model=value_model)
+    reward_model, value_model = (model and model.soft_update(tau) for model in (state.reward_model, state.value_model))
+    return state._replace(critics=state.critics.soft_update(tau), reward_model=reward_model, value_model=value_model)
 
 
-def evaluate_policy(learner: Learner, scales: Scales, state: LearnerState, draw: Draw) -> tuple[LearnerState, Metrics]:
+def update_critic(
+    learner: Learner, scales: RunningStats, state: LearnerState, draw: Minibatch
+) -> tuple[LearnerState, Metrics]:
     """One gradient step of the critics and of the target's models."""
     config, rate, batch = learner.config, learner.schedule(state.critics.adam.count), learner.batch(draw.rows, scales)
     returns, trace = learner.target.compute(target_terms(learner, state, scales, batch, draw.noise), config)
@@ -69,21 +72,21 @@ def evaluate_policy(learner: Learner, scales: Scales, state: LearnerState, draw:
 
 
 def _fit_models(
-    learner: Learner, scales: Scales, state: LearnerState, batch: Batch, noise: Array, rate: Array
+    learner: Learner, scales: RunningStats, state: LearnerState, batch: Batch, noise: Array, rate: Array
 ) -> LearnerState:
     if state.value_model is not None:
         gradient = jax.grad(_value_model_loss)(state.value_model.params, learner, scales, state, batch, noise)
-        state = state._replace(value_model=state.value_model.descend(gradient, rate))
+        state = state._replace(value_model=state.value_model.apply_gradients(gradient, rate))
     if state.reward_model is not None:
         gradient = jax.grad(reward_model_loss)(state.reward_model.params, batch, scales, learner.config)
         # Adam divides by the gradient's size, so the same decay restrains the model more when rewards are noisier.
-        model = state.reward_model.descend(gradient, rate).decay(jnp.minimum(rate * scales.reward_decay, 1))
+        model = state.reward_model.apply_gradients(gradient, rate).decay(jnp.minimum(rate * scales.reward_decay, 1))
         state = state._replace(reward_model=model)
     return state
 
 
 def _value_model_loss(
-    model: ValueModel, learner: Learner, scales: Scales, state: LearnerState, batch: Batch, noise: Array
+    model: ValueModel, learner: Learner, scales: RunningStats, state: LearnerState, batch: Batch, noise: Array
 ) -> Array:
     """Q̂ by equation 3.4, on R̂. V̂ regresses on Q̂(s, a ~ π): by TD it would learn μ's value."""
     assert state.value_model is not None and state.reward_model is not None
@@ -93,8 +96,8 @@ def _value_model_loss(
         proposal = learner.rule.propose(learner.policy_head(state, observation), noise)
         return of.q(observation, proposal.action, config) + alpha_of(state) * proposal.entropy_bonus
 
-    reward = predicted_reward(state.reward_model.average, batch, scales, config) / scales.reward_scale
-    next_value = soft_value(state.value_model.average, batch.next_observation, noise[1])
+    reward = predicted_reward(state.reward_model.target_params, batch, scales, config) / scales.reward_scale
+    next_value = soft_value(state.value_model.target_params, batch.next_observation, noise[1])
     q_target = reward + config.gamma * (1 - batch.raw.terminated) * next_value
     value_target = soft_value(state.value_model.params, batch.observation, noise[0])
     q, value = model.q(batch.observation, batch.action, config), model.value(batch.observation, config)
@@ -102,11 +105,11 @@ def _value_model_loss(
 
 
 def _improve_policy(
-    learner: Learner, scales: Scales, state: LearnerState, draw: Draw, rate: Array
+    learner: Learner, scales: RunningStats, state: LearnerState, draw: Minibatch, rate: Array
 ) -> tuple[LearnerState, Metrics]:
     rule, batch = learner.rule, learner.batch(draw.rows, scales)
-    q = partial(learner.q, state.critics.params[: rule.critics_climbed], batch.observation)
-    given = Improvement(state, batch, draw.noise[0], q)
+    q = partial(learner.q, state.critics.params[: rule.n_actor_critics], batch.observation)
+    given = ActorInputs(state, batch, draw.noise[0], q)
 
     def loss(actor: Network) -> Any:
         head = forward(actor, batch.observation, affine=trained_affine)
@@ -114,9 +117,9 @@ def _improve_policy(
 
     (actor_loss, entropy), gradient = jax.value_and_grad(loss, has_aux=True)(state.actor.params)
     rate = rate * learner.config.actor_lr_scale
-    state = state._replace(actor=state.actor.descend(gradient, rate))
+    state = state._replace(actor=state.actor.apply_gradients(gradient, rate))
     if state.log_alpha is None:
         return state, {"actor_loss": actor_loss}
-    log_alpha = state.log_alpha.descend(entropy - rule.target_entropy, rate)
+    log_alpha = state.log_alpha.apply_gradients(entropy - rule.target_entropy, rate)
     log_alpha = log_alpha._replace(params=log_alpha.params.clip(*_LOG_ALPHA_RANGE))
     return state._replace(log_alpha=log_alpha), {"actor_loss": actor_loss, "alpha": alpha_of(state), "entropy": entropy}

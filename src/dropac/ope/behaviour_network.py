@@ -7,7 +7,7 @@ import numpy as np
 
 from dropac.data.logs.log import Log
 from dropac.inference.network import Network, forward, initial_network
-from dropac.learner.state import Fitted
+from dropac.learner.state import TrainState
 from dropac.maths.arrays import Array, namespace, special
 from dropac.maths.distributions import LOG_STD_RANGE, Categorical
 from dropac.ope import fitting
@@ -28,10 +28,10 @@ def _log_likelihood(network: Network, observation: Array, action: Array, side: A
 
 
 @partial(jax.jit, donate_argnums=0)
-def _update_block(state: Fitted, block: tuple[Array, Array, Array | None], learning_rate: Array) -> Fitted:
-    def update(state: Fitted, batch: tuple[Array, Array, Array | None]) -> tuple[Fitted, None]:
+def _update_block(state: TrainState, block: tuple[Array, Array, Array | None], learning_rate: Array) -> TrainState:
+    def update(state: TrainState, batch: tuple[Array, Array, Array | None]) -> tuple[TrainState, None]:
         gradient = jax.grad(lambda network: -_log_likelihood(network, *batch).mean())(state.params)
-        return state.descend(gradient, learning_rate).track(fitting.AVERAGING), None
+        return state.apply_gradients(gradient, learning_rate).soft_update(fitting.AVERAGING), None
 
     return jax.lax.scan(update, state, block)[0]
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from dropac.data.logs.log import Log
-from dropac.inference.network import Layer, Network, initial_critic, lowest_value
-from dropac.learner.critic import regress_critics
-from dropac.learner.state import Fitted
+from dropac.inference.network import Layer, Network, initial_critic, min_q
+from dropac.learner.critics import regress_critics
+from dropac.learner.state import TrainState
 from dropac.maths.arrays import Array
 from dropac.maths.moments import Moments
 from dropac.ope import fitting
@@ -40,12 +40,12 @@ class Transitions(NamedTuple):
 
 
 @partial(jax.jit, donate_argnums=0)
-def _update_block(critics: Fitted, block: Transitions, learning_rate: Array) -> Fitted:
-    def update(critics: Fitted, batch: Transitions) -> tuple[Fitted, None]:
-        ahead = lowest_value(critics.average, batch.next_observation, batch.next_action, rms_norm=True)
+def _update_block(critics: TrainState, block: Transitions, learning_rate: Array) -> TrainState:
+    def update(critics: TrainState, batch: Transitions) -> tuple[TrainState, None]:
+        ahead = min_q(critics.target_params, batch.next_observation, batch.next_action, rms_norm=True)
         target = jnp.clip(batch.reward + batch.discount * ahead, batch.lowest, batch.highest)
         critics, _, _ = regress_critics(critics, batch.observation, batch.action, target, learning_rate, rms_norm=True)
-        return critics.track(fitting.AVERAGING), None
+        return critics.soft_update(fitting.AVERAGING), None
 
     return jax.lax.scan(update, critics, block)[0]
 
@@ -109,7 +109,7 @@ class FittedQ:
         """The logging policy's Q. For one step that is every policy's; otherwise it is a near place to start."""
         learning, checking = fitting.Split.of(self.log, episodes, rng)
 
-        def block(state: Fitted, rate: np.float32) -> Fitted:
+        def block(state: TrainState, rate: np.float32) -> TrainState:
             rows = fitting.minibatches(learning, rng)
             ending = self._transitions(rows, rng)._replace(reward=self.returns[rows], discount=0 * self.discounts[rows])
             return _update_block(state, ending, rate)
@@ -135,11 +135,11 @@ class FittedQ:
         return (actions[..., None] == np.arange(self.chosen.shape[2])).astype("f4") if self.log.discrete else actions
 
     def _q(self, critics: tuple[Network, ...], rows: np.ndarray) -> np.ndarray:
-        return lowest_value(critics, self.observations[rows], self._logged(rows), rms_norm=True)
+        return min_q(critics, self.observations[rows], self._logged(rows), rms_norm=True)
 
     def _v(self, critics: tuple[Network, ...], rows: np.ndarray) -> np.ndarray:
         observations, draws = self.observations[rows], self.chosen[rows].swapaxes(0, 1)
-        return np.mean([lowest_value(critics, observations, actions, rms_norm=True) for actions in draws], 0)
+        return np.mean([min_q(critics, observations, actions, rms_norm=True) for actions in draws], 0)
 
     def _scaled(self, values: np.ndarray) -> np.ndarray:
         return ((values - self.centre) / self.spread).astype("f4")

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from dropac.data.logs.log import Log
-from dropac.inference.network import Normaliser
+from dropac.inference.network import Encoder
 from dropac.learner.devices import use_compilation_cache
-from dropac.learner.state import Fitted
+from dropac.learner.state import TrainState
 from dropac.maths.moments import Moments
 from dropac.ope.episodes import on_rows
 
@@ -41,9 +41,9 @@ class Split(NamedTuple):
         return cls(learning, rng.permutation(checking)[:_MOST_CHECKED_ROWS])
 
 
-def standardised(values: np.ndarray) -> Normaliser:
+def standardised(values: np.ndarray) -> Encoder:
     moments = Moments.empty(values.shape[1]).including(values)
-    return Normaliser.standardising(moments.mean, moments.spread())
+    return Encoder.standardising(moments.mean, moments.spread())
 
 
 def minibatches(rows: np.ndarray, rng: np.random.Generator, batch: int = BATCH) -> np.ndarray:
@@ -55,18 +55,18 @@ def in_chunks(function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) ->
     return np.concatenate([function(rows[at : at + _ROWS_AT_ONCE]) for at in range(0, len(rows), _ROWS_AT_ONCE)])
 
 
-def start(params: Any) -> Fitted:
+def start(params: Any) -> TrainState:
     use_compilation_cache()
     # A copy, because JAX on the CPU may share memory with its inputs, and updates overwrite their state.
-    return jax.device_put(jax.tree.map(np.array, Fitted.initial(params, averaged=True)))
+    return jax.device_put(jax.tree.map(np.array, TrainState.initial(params, with_target=True)))
 
 
-def averaged(state: Fitted) -> Any:
-    return jax.tree.map(np.array, state.average)
+def averaged(state: TrainState) -> Any:
+    return jax.tree.map(np.array, state.target_params)
 
 
 def fit_while_improving(
-    params: Any, block: Callable[[Fitted, np.float32], Fitted], error: Callable[[Any], float], most_blocks: int
+    params: Any, block: Callable[[TrainState, np.float32], TrainState], error: Callable[[Any], float], most_blocks: int
 ) -> Any:
     """The parameters with the lowest held-out error. The learning rate falls when that stalls."""
     state, best, lowest, stalled, rate = start(params), params, error(params), 0, LEARNING_RATE

@@ -12,8 +12,8 @@ from dropac.data.logs.log import Log
 from dropac.data.logs.matching import action_order, unknown_categories
 from dropac.errors import InputError
 from dropac.inference.actions import BoxActions, Choices
+from dropac.inference.fields import label_key
 from dropac.inference.policy import Policy, load
-from dropac.inference.schema import label_key
 from dropac.maths.distributions import Categorical
 from dropac.ope.kernel import ActionRange
 

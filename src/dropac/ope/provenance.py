@@ -11,7 +11,7 @@ import numpy as np
 
 from dropac.data.logs.fingerprints import text_hash
 from dropac.data.logs.log import Log
-from dropac.inference.schema import LogSchema, label_key
+from dropac.inference.fields import LogSchema, label_key
 
 
 def remember(log: Log, source: Log | None = None) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from dropac.envs.source import opened_for_evaluation
 from dropac.envs.stepping import Stepper, Transition
 from dropac.errors import InputError
 from dropac.inference.actions import Actions, BoxActions
+from dropac.inference.fields import column_key
 from dropac.inference.policy import Policy, load
-from dropac.inference.schema import column_key
 from dropac.maths.distributions import ClippedGaussian
 from dropac.maths.streams import Purpose, stream
 from dropac.training.collector import uniform_actions

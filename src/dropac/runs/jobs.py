@@ -11,7 +11,7 @@ from dropac.errors import InputError
 from dropac.maths.streams import Purpose, derived_seed
 from dropac.runs.folder import RunFolder
 from dropac.runs.recorder import CHECKPOINT_SECONDS
-from dropac.runs.session import Code, Session
+from dropac.runs.session import Session, UserObjects
 from dropac.runs.summary import draw_curve, summarise
 from dropac.training.records import Record
 
@@ -29,7 +29,7 @@ class Job:
 
     folder: RunFolder
     goal: int
-    code: Code = field(default_factory=Code)
+    code: UserObjects = field(default_factory=UserObjects)
     changes: dict[str, Any] = field(default_factory=dict)
     """Settings that a resumed run may change."""
     online: bool = False

@@ -9,13 +9,12 @@ import numpy as np
 from dropac.config import Config
 from dropac.data.logs.log import Log
 from dropac.data.logs.rows import rows_of, spaces_of
-from dropac.data.replay import Replay, require_memory
-from dropac.data.rows import RowLayout
+from dropac.data.replay import Replay, RowLayout, require_memory
 from dropac.envs.noise import corrupted_rewards
+from dropac.inference.fields import LogSchema
 from dropac.inference.policy import Policy
-from dropac.inference.schema import LogSchema
 from dropac.inference.spaces import Spaces
-from dropac.learner.parts import Learner
+from dropac.learner.learner import Learner
 from dropac.maths.streams import Purpose, stream
 from dropac.ope.behaviour import training_propensities
 from dropac.ope.progress import quick_value

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dropac.config import Config
-from dropac.data.replay import Replay
-from dropac.data.rows import RowLayout
+from dropac.data.replay import Replay, RowLayout
 from dropac.envs.source import stored_id
 from dropac.errors import InputError
 from dropac.inference.archive import read_archive
 from dropac.inference.policy import Policy
 from dropac.learner.engine import SoloEngine
-from dropac.learner.parts import Learner
+from dropac.learner.learner import Learner
 from dropac.learner.targets import CriticTarget
 from dropac.maths.streams import Purpose, derived_seed
 from dropac.runs.environments import Environments, id_of
@@ -34,7 +33,7 @@ if TYPE_CHECKING:
     from dropac.runs.offline import Validation
 
 
-class Code(NamedTuple):
+class UserObjects(NamedTuple):
     """What the user gives as Python objects. No file holds these, so a resumed run is given them again."""
 
     env: Any = None
@@ -50,7 +49,7 @@ class Session:
 
     loop: Loop
 
-    def __init__(self, config: Config, code: Code) -> None:
+    def __init__(self, config: Config, code: UserObjects) -> None:
         if config.tensorboard:
             require_tensorboard()
         self.config, self.code = config, code
@@ -60,7 +59,7 @@ class Session:
         self.goal = 0
 
     @classmethod
-    def online(cls, options: dict[str, Any], code: Code, start: Policy | None = None) -> "Session":
+    def online(cls, options: dict[str, Any], code: UserObjects, start: Policy | None = None) -> "Session":
         session = cls(Config.from_options(options), code)
         with session.envs.closed_on_fault():
             spaces = start.spaces if start else session.envs.open().spaces
@@ -73,7 +72,7 @@ class Session:
         return session
 
     @classmethod
-    def offline(cls, options: dict[str, Any], code: Code, log: "Log") -> "Session":
+    def offline(cls, options: dict[str, Any], code: UserObjects, log: "Log") -> "Session":
         """An environment, if there is one, gives the spaces and the evaluations; it is not learned from."""
         from dropac.runs.offline import offline_loop
 
@@ -86,7 +85,7 @@ class Session:
         return session
 
     @classmethod
-    def resumed(cls, folder: RunFolder, code: Code, changes: dict[str, Any]) -> "Session":
+    def resumed(cls, folder: RunFolder, code: UserObjects, changes: dict[str, Any]) -> "Session":
         manifest = folder.manifest()
         config = manifest.config.resumed_with(changes)
         if code.env is None and (manifest.env or not manifest.offline):

@@ -3,13 +3,12 @@
 from typing import Any
 
 from dropac.config import Config
-from dropac.data.replay import Replay
-from dropac.data.rows import RowLayout
+from dropac.data.replay import Replay, RowLayout
 from dropac.errors import InputError
 from dropac.inference.archive import read_archive
 from dropac.inference.policy import Policy
 from dropac.learner.engine import SoloEngine
-from dropac.learner.parts import Learner
+from dropac.learner.learner import Learner
 from dropac.learner.targets import CriticTarget
 from dropac.runs.folder import RunFolder
 from dropac.training.loop import EngineMaker, Loop

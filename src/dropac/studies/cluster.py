@@ -12,8 +12,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from dropac.errors import InputError, import_extra
-from dropac.runs.parallel import usable_cores
-from dropac.studies.dispatch import GPU_SHARE, finish_on_ray
+from dropac.executors.processes import usable_cores
+from dropac.executors.ray import GPU_SHARE, finish_on_ray
 from dropac.studies.estimate import seconds_on_cpu
 from dropac.studies.execute import Place
 from dropac.studies.plan import Run

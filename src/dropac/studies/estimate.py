@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from dropac.config import Config
-from dropac.data.rows import RowLayout
+from dropac.data.replay import RowLayout
 from dropac.learner.population import program_of
 from dropac.learner.targets import TARGETS
 from dropac.studies.plan import Run

@@ -4,17 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from dropac.executors import local
+from dropac.executors.local import OnProgress
+from dropac.executors.processes import usable_cores
 from dropac.learner.devices import find_device
-from dropac.runs import together
 from dropac.runs.folder import Manifest, RunFolder
 from dropac.runs.jobs import Job, Outcome
-from dropac.runs.parallel import usable_cores
 from dropac.runs.sinks import progress_bars
 from dropac.studies.estimate import seconds_on_cpu, seconds_on_gpu
 from dropac.studies.plan import Run
 from dropac.training.records import Record
-
-OnProgress = Callable[[int, Record], None]
 
 
 class Place(NamedTuple):
@@ -41,8 +40,8 @@ def this_machine(runs: Sequence[Run]) -> Place:
     if any(run.manifest.config.device == "cuda" for run in runs):
         find_device("cuda")
     jobs = [replace(run.job, folder=_PlannedFolder(run)) for run in runs]
-    estimate = seconds_on_gpu if together.on_gpu(jobs) else seconds_on_cpu
-    return Place(together.placement(jobs), estimate(runs, len(usable_cores())), together.finish_all)
+    estimate = seconds_on_gpu if local.on_gpu(jobs) else seconds_on_cpu
+    return Place(local.placement(jobs), estimate(runs, len(usable_cores())), local.finish_all)
 
 
 def execute(runs: Sequence[Run], place: Place) -> list[Outcome]:

@@ -13,7 +13,7 @@ from dropac.config import Config
 from dropac.errors import InputError
 from dropac.runs.folder import Manifest, RunFolder
 from dropac.runs.jobs import Job, Summary
-from dropac.runs.session import Code
+from dropac.runs.session import UserObjects
 from dropac.studies.naming import folder_names, in_words
 from dropac.studies.study import Combination, Study
 from dropac.studies.tasks import Task, Tasks
@@ -109,7 +109,7 @@ def _checked(study: Study, combination: Combination, tasks: Tasks) -> tuple[Mani
 def _run(study: Study, parent: Path, seed: int, manifest: Manifest, task: Task) -> Run:
     folder = RunFolder(parent / f"seed-{seed}")
     manifest = replace(manifest, config=replace(manifest.config, seed=seed))
-    code = Code(manifest.env, manifest.eval_env)
+    code = UserObjects(manifest.env, manifest.eval_env)
     job = Job(folder, study.steps, code, final_episodes=study.final_episodes, curve=False)
     if _is_blank(folder):
         return Run(job, manifest, task)

@@ -10,12 +10,12 @@ import gymnasium as gym
 import numpy as np
 
 from dropac.config import Config
-from dropac.data.rows import RowLayout
+from dropac.data.replay import RowLayout
 from dropac.envs.noise import with_noise
 from dropac.envs.source import opened
 from dropac.envs.stepping import Stepper
 from dropac.inference.spaces import Spaces
-from dropac.learner.parts import Learner
+from dropac.learner.learner import Learner
 from dropac.runs.sinks import require_tensorboard
 
 _PROBE_STEPS = 100

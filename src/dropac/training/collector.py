@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dropac.data.replay import Replay
-from dropac.data.rows import UNKNOWN_LOG_MU
+from dropac.data.replay import UNKNOWN_LOG_MU, Replay
 from dropac.envs.stepping import Stepper, Transition
 from dropac.errors import InputError, TrainingError
 from dropac.inference.actions import Actions
-from dropac.inference.network import Network, Normaliser, forward
+from dropac.inference.network import Encoder, Network, forward
 from dropac.maths.distributions import Categorical, Distribution
 from dropac.maths.streams import Purpose, derived_seed, stream
 from dropac.training.episodes import Episode, Episodes
@@ -21,7 +20,7 @@ class Actor(NamedTuple):
     """The NumPy copy of the actor that acts during a block."""
 
     network: Network
-    normaliser: Normaliser
+    encoder: Encoder
 
 
 class _Step(NamedTuple):
@@ -92,7 +91,7 @@ class Collector:
     def _explore(self, actor: Actor, features: np.ndarray, step: int) -> tuple[Any, ...]:
         actions = self.episodes.stepper.spaces.actions
         # NumPy is far quicker on arrays that it need not broadcast.
-        head = forward(actor.network, actor.normaliser(features[0] if len(features) == 1 else features))
+        head = forward(actor.network, actor.encoder(features[0] if len(features) == 1 else features))
         if not math.isfinite(np.vdot(head, head)):
             raise TrainingError(
                 f"Training diverged: the actor's output is not finite at step {step + 1}. Lower learning_rate."

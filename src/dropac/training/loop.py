@@ -11,13 +11,12 @@ from typing import Any
 
 from dropac.data.replay import Replay
 from dropac.errors import TrainingError
-from dropac.inference.network import Normaliser, as_network
+from dropac.inference.network import Encoder, as_network
 from dropac.inference.policy import Policy
 from dropac.inference.spaces import Spaces
-from dropac.learner.blocks import block_updates
-from dropac.learner.engine import Engine, SoloEngine
+from dropac.learner.engine import Engine, SoloEngine, block_updates
+from dropac.learner.learner import Learner
 from dropac.learner.models import predicted_reward
-from dropac.learner.parts import Learner
 from dropac.learner.state import LearnerState, state_from_tree, state_to_tree
 from dropac.maths.streams import Purpose, stream
 from dropac.training.collector import Actor, Collector
@@ -43,7 +42,7 @@ class Loop:
         self.config, self.learner, self.spaces = learner.config, learner, spaces
         self.replay, self.env_id = replay, env_id
         self.engine, self.block_updates = engine(learner), block_updates(learner.config)
-        self.statistics = Statistics(self.config, learner.layout.features)
+        self.statistics = Statistics(self.config, spaces)
         self.scales = self.statistics.scales()
         self.collector: Collector | None = None
         self.steps = self.blocks = self.evaluated = 0
@@ -121,7 +120,7 @@ class Loop:
             self._policy = Policy(
                 config=self.config,
                 spaces=self.spaces,
-                normaliser=self.scales.normaliser,
+                encoder=self.scales.encoder,
                 actor=self.learner.rule.delivered_actor(state),
                 critics=state.critics.params,
                 reward_scale=float(self.scales.reward_scale),
@@ -159,7 +158,7 @@ class Loop:
         """All that `start_from` and the buffer do not already bring back."""
         for name in _COUNTERS + _PHASE:
             setattr(self, name, tree["counters"][name])
-        self.actor = Actor(as_network(tree["actor"][0]), Normaliser(*tree["actor"][1]))
+        self.actor = Actor(as_network(tree["actor"][0]), Encoder(*tree["actor"][1]))
         self.reward_model = tree["reward_model"] and as_network(tree["reward_model"])
 
     def _step_environments(self, collector: Collector) -> list[Record]:
@@ -200,8 +199,8 @@ class Loop:
 
     def _copy_acting_networks(self) -> None:
         latest = self._latest
-        self.reward_model = latest.reward_model and latest.reward_model.average
-        self.actor = Actor(self.learner.rule.acting_actor(latest), self.scales.normaliser)
+        self.reward_model = latest.reward_model and latest.reward_model.target_params
+        self.actor = Actor(self.learner.rule.acting_actor(latest), self.scales.encoder)
 
     def _finish_blocks(self, leaving: int = 0) -> None:
         while self._running > leaving and self._fault is None:

@@ -1,14 +1,15 @@
-"""What the data so far says: the normaliser, the reward's scale and η."""
+"""What the data so far says: the encoder, the reward's scale and η."""
 
 from typing import Any
 
 import numpy as np
 
 from dropac.config import Config
-from dropac.data.rows import Rows
-from dropac.inference.network import Normaliser
+from dropac.data.replay import Rows
+from dropac.inference.network import Encoder
+from dropac.inference.spaces import Spaces
 from dropac.learner.denoising import HISTORY, adapted_eta, unexplained_share
-from dropac.learner.state import Scales
+from dropac.learner.state import RunningStats
 from dropac.maths.moments import Moments
 
 _USUAL_ROWS = 10_000
@@ -16,9 +17,9 @@ _USUAL_ROWS = 10_000
 
 
 class Statistics:
-    def __init__(self, config: Config, features: int) -> None:
+    def __init__(self, config: Config, spaces: Spaces) -> None:
         self.config = config
-        self.observations, self.rewards = Moments.empty(features), Moments.empty()
+        self.observations, self.rewards = Moments.empty(spaces.observations.size), Moments.empty()
         self.largest_reward = 0.0
         self.scored = np.zeros((2, 0))
         """Recent rewards, and the reward model's residuals on them."""
@@ -34,11 +35,11 @@ class Statistics:
     def unexplained(self) -> float | None:
         return unexplained_share(self.scored[0], self.scored[1], float(self.rewards.variance))
 
-    def scales(self) -> Scales:
+    def scales(self) -> RunningStats:
         config, seen = self.config, self.observations
-        normaliser = Normaliser.identity(len(seen.mean))
+        encoder = Encoder.identity(len(seen.mean))
         if config.normalise_observations:
-            normaliser = Normaliser.standardising(seen.mean, seen.spread())
+            encoder = Encoder.standardising(seen.mean, seen.spread())
         eta = config.eta
         if eta is None:
             eta = adapted_eta(self.scored[0], self.scored[1], float(self.rewards.variance))
@@ -47,7 +48,7 @@ class Statistics:
         spread = max(np.sqrt(self.rewards.variance), 1e-3 * magnitude)
         decay = config.reward_decay * np.sqrt(_USUAL_ROWS / max(self.rewards.total, _USUAL_ROWS / 5))
         numbers = (self.rewards.mean, spread, config.reward_unit * magnitude if config.scale_rewards else 1, eta, decay)
-        return Scales(normaliser, *map(np.float32, numbers))
+        return RunningStats(encoder, *map(np.float32, numbers))
 
     def to_tree(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("observations", "rewards", "largest_reward", "scored")}

@@ -12,7 +12,7 @@ from dropac.data.logs.limits import MAX_CATEGORIES
 from dropac.data.logs.roles import Roles, listed
 from dropac.data.logs.table import Table
 from dropac.errors import InputError
-from dropac.inference.schema import label_key
+from dropac.inference.fields import label_key
 
 # Room for a probability of 1 that was computed in float32.
 _ROUNDING = 1e-6

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from dropac.data.logs.limits import MAX_COLUMNS, check_size
 from dropac.data.logs.table import TRUTH_WORDS, Table, Text
 from dropac.errors import InputError, import_extra
-from dropac.inference.schema import column_name
+from dropac.inference.fields import column_name
 
 
 class ArrayTable(Table):

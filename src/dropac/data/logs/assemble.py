@@ -11,7 +11,7 @@ from dropac.data.logs.options import ReadOptions
 from dropac.data.logs.roles import assign_roles, listed
 from dropac.data.logs.table import Table
 from dropac.errors import InputError
-from dropac.inference.schema import LogSchema
+from dropac.inference.fields import LogSchema
 
 
 def assemble(table: Table, options: ReadOptions) -> Log:

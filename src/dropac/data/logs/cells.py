@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from dropac.data.logs.escaping import looks_like_number, unescape
 from dropac.data.logs.table import TRUTH_WORDS, Table, Text
-from dropac.inference.schema import label_key
+from dropac.inference.fields import label_key
 
 _FLAGS = {**TRUTH_WORDS, "1": 1, "0": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "t": 1, "f": 0}
 _LARGEST = float(np.finfo(np.float32).max)

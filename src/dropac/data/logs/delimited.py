@@ -14,7 +14,7 @@ from dropac.data.logs.options import ReadOptions
 from dropac.data.logs.roles import stems
 from dropac.data.logs.sql import Connection, SqlTable, literal_path
 from dropac.errors import InputError
-from dropac.inference.schema import column_name
+from dropac.inference.fields import column_name
 
 _SEPARATORS = ",;\t|"
 _HEAD = slice(0, 50)

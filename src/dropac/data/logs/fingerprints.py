@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dropac.inference.schema import column_key, label_key
+from dropac.inference.fields import column_key, label_key
 
 if TYPE_CHECKING:
     from dropac.data.logs.log import Log

@@ -5,7 +5,7 @@ import numpy as np
 from dropac.data.logs.log import Log
 from dropac.data.logs.matching import features_in
 from dropac.errors import InputError
-from dropac.inference.observations import ObservationLayout
+from dropac.inference.fields import ObservationLayout
 
 
 def policy_features(log: Log, layout: ObservationLayout) -> tuple[np.ndarray, np.ndarray]:

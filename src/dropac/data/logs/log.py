@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dropac.data.logs.fingerprints import episode_fingerprints
 from dropac.data.logs.matching import action_order, features_in, unknown_categories
-from dropac.inference.schema import LogSchema
+from dropac.inference.fields import LogSchema
 
 
 @dataclass(frozen=True, eq=False, repr=False)

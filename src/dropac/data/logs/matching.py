@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dropac.errors import InputError
-from dropac.inference.schema import LogSchema, column_key, label_key
+from dropac.inference.fields import LogSchema, column_key, label_key
 
 
 def features_in(own: LogSchema, wanted: LogSchema, features: NDArray[np.float32]) -> NDArray[np.float32]:

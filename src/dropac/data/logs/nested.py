@@ -11,7 +11,7 @@ import duckdb
 from dropac.data.logs.limits import MAX_COLUMNS, check_size
 from dropac.data.logs.sql import Connection, Relation, SqlTable, literal_path
 from dropac.errors import InputError
-from dropac.inference.schema import column_name
+from dropac.inference.fields import column_name
 
 _NUMERIC = {"boolean", "tinyint", "smallint", "integer", "bigint", "float", "double"}
 # Without these options DuckDB judges types by the first rows, and turns sparse objects into maps.

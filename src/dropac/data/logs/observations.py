@@ -12,7 +12,7 @@ from dropac.data.logs.limits import category_limit, check_size
 from dropac.data.logs.roles import Roles, listed
 from dropac.data.logs.table import Table
 from dropac.errors import InputError
-from dropac.inference.schema import Column
+from dropac.inference.fields import Column
 
 Features = NDArray[np.float32]
 

@@ -20,7 +20,7 @@ from dropac.data.logs.plain_text import plain_text
 from dropac.data.logs.sql import connect
 from dropac.data.logs.table import Table
 from dropac.errors import InputError
-from dropac.inference.schema import column_name
+from dropac.inference.fields import column_name
 
 
 def read_log(

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from dropac.data.logs.options import ReadOptions
 from dropac.errors import InputError, did_you_mean
-from dropac.inference.schema import column_key, column_name
+from dropac.inference.fields import column_key, column_name
 
 # After the standard name come those of D4RL and Minari.
 _SINGLE = {

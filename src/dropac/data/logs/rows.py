@@ -4,10 +4,10 @@ import numpy as np
 
 from dropac.data.logs.for_policy import policy_features
 from dropac.data.logs.log import Log
-from dropac.data.rows import RowLayout, Rows
+from dropac.data.replay import RowLayout, Rows
 from dropac.errors import InputError
 from dropac.inference.actions import BoxActions, Choices
-from dropac.inference.observations import ObservationLayout, Part
+from dropac.inference.fields import ObservationLayout, Part
 from dropac.inference.spaces import Spaces
 from dropac.maths.distributions import Distribution, SquashedGaussian
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dropac.errors import InputError
-from dropac.inference.schema import tidy
+from dropac.inference.fields import tidy
 
 TRUTH_WORDS = {"true": 1, "false": 0}
 

@@ -14,7 +14,7 @@ from dropac.data.logs.formats import file_format
 from dropac.data.logs.log import Log
 from dropac.data.logs.sql import connect
 from dropac.errors import InputError
-from dropac.inference.schema import column_key
+from dropac.inference.fields import column_key
 
 _COPY_OPTIONS = {"csv": "FORMAT csv, HEADER", "json": "FORMAT json", "parquet": "FORMAT parquet"}
 _COMPRESSION = {".gz": ", COMPRESSION gzip", ".zst": ", COMPRESSION zstd"}

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from dropac.envs.exact import TabularMDP
+from dropac.learner.actors import energy_target, inverse_temperature
 from dropac.maths.distributions import Categorical
-from dropac.maths.energy import energy_target, inverse_temperature
 
 Rule = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
 """f_{k+1} from f_k, Q_k and k."""

@@ -33,7 +33,7 @@ class Aggregate(NamedTuple):
     """None for a method that lacks one of the tasks."""
 
 
-class Improvement(NamedTuple):
+class ActorInputs(NamedTuple):
     noise: Noise
     method: Method
     baseline: Method
@@ -73,12 +73,12 @@ def aggregates(groups: Sequence[Group]) -> Iterator[Aggregate]:
                 yield Aggregate(noise, method, sorted(own), sum(map(len, own.values())), None)
 
 
-def improvements(groups: Sequence[Group]) -> Iterator[Improvement]:
+def improvements(groups: Sequence[Group]) -> Iterator[ActorInputs]:
     for noise, scores in _by_noise(groups):
         for method, baseline in _pairs(list(scores)):
             if tasks := sorted(scores[method].keys() & scores[baseline].keys()):
                 ours, theirs = ([scores[each][task] for task in tasks] for each in (method, baseline))
-                yield Improvement(noise, method, baseline, tasks, probability_of_improvement(ours, theirs))
+                yield ActorInputs(noise, method, baseline, tasks, probability_of_improvement(ours, theirs))
 
 
 def _by_noise(groups: Sequence[Group]) -> Iterator[tuple[Noise, _Scores]]:

@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 
 import dropac
 
-FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 SHAPES = st.lists(st.integers(1, 3), max_size=2).map(tuple)
 LEAVES = st.one_of(
     st.builds(lambda shape, dtype: spaces.Box(0, 9, shape, dtype), SHAPES, st.sampled_from(["f4", "f8", "i8"])),

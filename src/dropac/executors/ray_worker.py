@@ -14,12 +14,11 @@ import jax
 from filelock import FileLock
 
 import dropac
-from dropac.errors import TrainingError
+from dropac.errors import TrainingError, fault_in_words
+from dropac.executors.file_sync import Packer, Parcel, install_modules, unpack_run
+from dropac.executors.processes import usable_cores
 from dropac.runs.folder import RunFolder
 from dropac.runs.jobs import Job, Outcome, finish
-from dropac.runs.parallel import usable_cores
-from dropac.studies.faults import fault_in_words
-from dropac.studies.parcels import Packer, Parcel, install_modules, unpack_run
 from dropac.training.records import Record
 
 _NEWS_SECONDS = 1.0

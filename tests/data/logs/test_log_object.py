@@ -9,7 +9,7 @@ import pytest
 from dropac.data.logs.read import read_log
 from dropac.data.logs.write import write_log
 from dropac.errors import InputError
-from dropac.inference.schema import Column, LogSchema
+from dropac.inference.fields import Column, LogSchema
 
 ARRAYS = [
     "observations",

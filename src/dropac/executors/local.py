@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any
 
 from dropac.errors import DropacError
+from dropac.executors.gpu import finish_members, members_among
+from dropac.executors.processes import Report, run_jobs, usable_cores
 from dropac.learner.devices import find_device
 from dropac.runs.jobs import Job, Outcome, finish
-from dropac.runs.parallel import Report, run_jobs, usable_cores
-from dropac.runs.populations import finish_members, members_among
 from dropac.training.records import Record
+
+OnProgress = Callable[[int, Record], None]
 
 
 def on_gpu(jobs: Sequence[Job]) -> bool:

@@ -13,14 +13,14 @@ from probes import TINY
 
 import dropac
 from dropac.config import Config
-from dropac.data.rows import RowLayout
+from dropac.data.replay import RowLayout
 from dropac.errors import TrainingError
+from dropac.executors import gpu
+from dropac.executors.processes import run_jobs
 from dropac.learner.population import program_of
-from dropac.runs import populations
 from dropac.runs.folder import Manifest, RunFolder
 from dropac.runs.jobs import Job, finish
-from dropac.runs.parallel import run_jobs
-from dropac.runs.session import Code
+from dropac.runs.session import UserObjects
 
 PENDULUM = "Pendulum-v1"
 
@@ -28,12 +28,12 @@ PENDULUM = "Pendulum-v1"
 def job(path, env=PENDULUM, steps=400, **options):
     folder, quick = RunFolder(path), {"eval_every": 0, "log_every": 100}
     folder.create(Manifest(Config.from_options(TINY | quick | options, "CartPole" in env), env, steps))
-    return Job(folder, steps, Code(env), final_episodes=1, curve=False)
+    return Job(folder, steps, UserObjects(env), final_episodes=1, curve=False)
 
 
 def as_populations(jobs, on_progress=lambda message: None):
-    members = populations.members_among(dict(enumerate(jobs)))
-    outcomes = populations.finish_members(members, jax.devices("cpu")[0], on_progress)
+    members = gpu.members_among(dict(enumerate(jobs)))
+    outcomes = gpu.finish_members(members, jax.devices("cpu")[0], on_progress)
     return [outcomes.get(number) for number in range(len(jobs))], members
 
 
@@ -55,7 +55,7 @@ def test_each_member_learns_what_it_would_alone(tmp_path):
     ]
     jobs = [job(tmp_path / f"member-{number}", **case) for number, case in enumerate(cases)]
     outcomes, members = as_populations(jobs)
-    assert [len(group) for group in populations.grouped(members)] == [3, 2, 2]
+    assert [len(group) for group in gpu.grouped(members)] == [3, 2, 2]
     assert [outcome["steps"] for outcome in outcomes] == [each.goal for each in jobs]
     for number in (1, 2, 4, 6):
         alone = job(tmp_path / f"alone-{number}", **cases[number])
@@ -78,8 +78,8 @@ def test_members_resume_alone_and_together_and_one_fault_stays_its_own(tmp_path)
 
 
 def test_a_signal_saves_every_member_and_later_waves_wait(tmp_path, monkeypatch):
-    monkeypatch.setattr(populations, "_MOST_A_CORE", 2)
-    monkeypatch.setattr(populations, "_stepping_cores", lambda: 1)
+    monkeypatch.setattr(gpu, "_MOST_A_CORE", 2)
+    monkeypatch.setattr(gpu, "_stepping_cores", lambda: 1)
     jobs, sent = [job(tmp_path / str(seed), steps=50_000, seed=seed) for seed in range(3)], []
 
     def interrupt(message):

@@ -11,13 +11,12 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from dropac.config import Config
-from dropac.data.rows import RowLayout
+from dropac.data.replay import RowLayout
 from dropac.inference.network import Layer, Network, forward
 from dropac.learner.batch import Batch
 from dropac.learner.state import LearnerState, alpha_of
 from dropac.maths.arrays import Array, maximum, namespace
 from dropac.maths.distributions import Categorical, SquashedGaussian
-from dropac.maths.energy import energy_target, inverse_temperature
 
 _GAUSSIAN = SquashedGaussian()
 
@@ -29,7 +28,7 @@ class Proposal(NamedTuple):
     """−log π of the action for a policy whose value includes it, else 0."""
 
 
-class Improvement(NamedTuple):
+class ActorInputs(NamedTuple):
     """What an actor's loss may read besides the actor's output."""
 
     state: LearnerState
@@ -45,7 +44,7 @@ class PolicyRule(ABC):
     actions: int
 
     outputs_per_action: ClassVar[int] = 1
-    critics_climbed: ClassVar[int | None] = None
+    n_actor_critics: ClassVar[int | None] = None
 
     @property
     def target_entropy(self) -> float | None:
@@ -62,7 +61,7 @@ class PolicyRule(ABC):
         return self.config.average_actor
 
     def acting_actor(self, state: LearnerState) -> Network:
-        return state.actor.average if self.acts_with_copy else state.actor.params
+        return state.actor.target_params if self.acts_with_copy else state.actor.params
 
     def evaluated_actor(self, state: LearnerState) -> Network:
         return self.acting_actor(state)
@@ -79,7 +78,7 @@ class PolicyRule(ABC):
     def propose(self, head: Array, noise: Array) -> Proposal: ...
 
     @abstractmethod
-    def loss(self, head: Array, given: Improvement) -> tuple[Array, Array]:
+    def loss(self, head: Array, given: ActorInputs) -> tuple[Array, Array]:
         """Each row's loss, and the policy's entropy there."""
 
     def _usual_entropy(self) -> float:
@@ -93,7 +92,7 @@ class PolicyRule(ABC):
         return value - weight * batch.raw.constraint[:, 0] * ((mode - batch.action) ** 2).mean(-1)
 
 
-class Soft(PolicyRule):
+class SACActor(PolicyRule):
     """SAC (Haarnoja et al. 2018)."""
 
     outputs_per_action = 2
@@ -103,7 +102,7 @@ class Soft(PolicyRule):
         return self.config.average_actor or self.config.policy_tau < 1
 
     def delivered_actor(self, state: LearnerState) -> Network:
-        return state.actor.average if self.keeps_copy else state.actor.params
+        return state.actor.target_params if self.keeps_copy else state.actor.params
 
     def copy_rate(self, updates: Array) -> Array:
         if self.config.average_actor:
@@ -114,7 +113,7 @@ class Soft(PolicyRule):
     def propose(self, head: Float[Array, "rows outputs"], noise: Float[Array, "rows actions"]) -> Proposal:
         return _sampled(head, noise)
 
-    def loss(self, head: Array, given: Improvement) -> tuple[Array, Array]:
+    def loss(self, head: Array, given: ActorInputs) -> tuple[Array, Array]:
         action, entropy = _sampled(head, given.noise)
         value = self._constrained(given.q(action), _GAUSSIAN.mode(head), given.batch)
         return -value - alpha_of(given.state) * entropy, entropy
@@ -123,27 +122,27 @@ class Soft(PolicyRule):
 class Deterministic(PolicyRule):
     """DDPG (Lillicrap et al. 2016) and, with smoothing noise, TD3 (Fujimoto et al. 2018)."""
 
-    critics_climbed = 1
+    n_actor_critics = 1
 
     @property
     def target_entropy(self) -> None:
         return None
 
     def evaluated_actor(self, state: LearnerState) -> Network:
-        return state.actor.average
+        return state.actor.target_params
 
     def propose(self, head: Float[Array, "rows actions"], noise: Float[Array, "rows actions"]) -> Proposal:
         limit = self.config.target_noise_clip
         smoothing = (self.config.target_policy_noise * noise).clip(-limit, limit)
         return Proposal((jnp.tanh(head) + smoothing).clip(-1, 1), jnp.zeros(len(head)))
 
-    def loss(self, head: Array, given: Improvement) -> tuple[Array, Array]:
+    def loss(self, head: Array, given: ActorInputs) -> tuple[Array, Array]:
         action = jnp.tanh(head)
         value = self._constrained(given.q(action), action, given.batch)
         return self.config.saturation_penalty * (head**2).sum(-1) - value, jnp.zeros(len(head))
 
 
-class InRounds(PolicyRule):
+class KLActor(PolicyRule):
     """A policy that is regularised towards π_k, a copy frozen at the start of each round."""
 
     def copy_rate(self, updates: Array) -> Array:
@@ -155,7 +154,7 @@ class InRounds(PolicyRule):
         return maximum(1 - self.config.gamma, 1e-3)
 
 
-class ContinuousEnergy(InRounds):
+class ContinuousEnergy(KLActor):
     """A tanh-Gaussian that maximises Q − β KL(π ‖ π_k), with a floor on its entropy (4.6)."""
 
     outputs_per_action = 2
@@ -163,15 +162,15 @@ class ContinuousEnergy(InRounds):
     def propose(self, head: Float[Array, "rows outputs"], noise: Float[Array, "rows actions"]) -> Proposal:
         return Proposal(_sampled(head, noise).action, jnp.zeros(len(head)))
 
-    def loss(self, head: Array, given: Improvement) -> tuple[Array, Array]:
+    def loss(self, head: Array, given: ActorInputs) -> tuple[Array, Array]:
         config, (action, entropy) = self.config, _sampled(head, given.noise)
         beta = config.kl_weight * (math.sqrt(config.rounds) / self._value_unit if config.rounds else 1)
-        divergence = _GAUSSIAN.kl(head, forward(given.state.actor.average, given.batch.observation))
+        divergence = _GAUSSIAN.kl(head, forward(given.state.actor.target_params, given.batch.observation))
         value = self._constrained(given.q(action), _GAUSSIAN.mode(head), given.batch)
         return beta * divergence - value - alpha_of(given.state) * entropy, entropy
 
 
-class DiscreteEnergy(InRounds):
+class DiscreteEnergy(KLActor):
     """π_k = softmax(f_k / τ_k), with the energy f fitted by regression (4.8).
 
     With `rounds` set, τ follows the paper's schedule. Otherwise it is α, and old rounds are forgotten.
@@ -187,7 +186,7 @@ class DiscreteEnergy(InRounds):
 
     def acting_actor(self, state: LearnerState) -> Network:
         """f_k with 1 / τ_k folded into its last layer, so that it gives logits."""
-        config, (*hidden, last) = self.config, state.actor.average
+        config, (*hidden, last) = self.config, state.actor.target_params
         if config.rounds:
             k = state.actor.adam.count // config.round_length
             sharpness = self._value_unit * inverse_temperature(k, config.kl_weight, config.rounds)
@@ -199,14 +198,14 @@ class DiscreteEnergy(InRounds):
     def propose(self, head: Float[Array, "rows actions"], noise: Array) -> Proposal:
         return Proposal(jax.nn.softmax(head), jnp.zeros(len(head)))
 
-    def loss(self, head: Array, given: Improvement) -> tuple[Array, Array]:
+    def loss(self, head: Array, given: ActorInputs) -> tuple[Array, Array]:
         config, state, batch, q = self.config, given.state, given.batch, given.q(None)
         if config.behaviour_weight:
             q = q - config.behaviour_weight * jnp.abs(q).mean() * batch.raw.constraint
         # The softmax ignores a state's constant, and the network fits the differences better without it.
         advantage = q - q.mean(-1, keepdims=True)
         k, step = state.actor.adam.count // config.round_length, 0.0 if config.rounds else config.energy_step
-        target = energy_target(forward(state.actor.average, batch.observation), advantage, k, step)
+        target = energy_target(forward(state.actor.target_params, batch.observation), advantage, k, step)
         log_probs = Categorical().log_probs(forward(self.acting_actor(state), batch.observation))
         return ((head - target) ** 2).mean(-1), -(jnp.exp(log_probs) * log_probs).sum(-1)
 
@@ -222,4 +221,14 @@ def _sampled(head: Array, noise: Array) -> Proposal:
 def policy_rule(config: Config, layout: RowLayout) -> PolicyRule:
     if config.algo == "energy":
         return (DiscreteEnergy if layout.discrete else ContinuousEnergy)(config, layout.actions)
-    return (Soft if config.algo == "sac" else Deterministic)(config, layout.actions)
+    return (SACActor if config.algo == "sac" else Deterministic)(config, layout.actions)
+
+
+def energy_target(energy: Array, q: Array, k: Array, smallest_step: float = 0.0) -> Array:
+    """What f_{k+1} regresses on: (k f_k + Q_k) / (k + 1). A `smallest_step` above 0 forgets old rounds."""
+    return energy + namespace(q).maximum(1 / (k + 1), smallest_step) * (q - energy)
+
+
+def inverse_temperature(k: Array, beta: float, rounds: int) -> Array:
+    """1 / τ_k"""
+    return k / (beta * math.sqrt(rounds))

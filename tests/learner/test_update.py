@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from dropac.config import Config
-from dropac.data.rows import RowLayout, Rows
-from dropac.inference.network import Normaliser
-from dropac.learner.parts import Learner
-from dropac.learner.state import Scales
+from dropac.data.replay import RowLayout, Rows
+from dropac.inference.network import Encoder
+from dropac.learner.learner import Learner
+from dropac.learner.state import RunningStats
 from dropac.learner.targets import TARGETS, Terms, ValueModelTerms
-from dropac.learner.update import Draw, update
+from dropac.learner.update import Minibatch, update
 
 WINDOW, WINDOWS, RATE, TAU = 3, 4, 2e-3, 0.02
 
@@ -71,15 +71,17 @@ def test_one_update_matches_numpy():
     state = learner.initial_state()
     drift = partial(jax.tree.map, lambda x: x + rng.normal(0, 0.1, x.shape).astype(np.float32))
     state = state._replace(
-        critics=state.critics._replace(average=drift(state.critics.average)),
-        reward_model=state.reward_model._replace(average=drift(state.reward_model.average)),
+        critics=state.critics._replace(target_params=drift(state.critics.target_params)),
+        reward_model=state.reward_model._replace(target_params=drift(state.reward_model.target_params)),
     )
     packed, model_packed = rng.normal(size=(2, n, layout.width)).astype(np.float32)
     rows, model_rows = layout.unpack(packed), layout.unpack(model_packed)
     rows.terminated[:], rows.continues[:] = np.arange(n) == 1, ~np.isin(np.arange(n), [1, 6])
     noise = rng.normal(size=(2, n, 2)).astype(np.float32)
-    scales = Scales(Normaliser.standardising(np.full(3, 0.5), np.full(3, 2.0)), *np.float32([0.3, 1.5, 2.0, 0.25, 50]))
-    draws = Draw(packed[None], noise[None], model_packed[None])
+    scales = RunningStats(
+        Encoder.standardising(np.full(3, 0.5), np.full(3, 2.0)), *np.float32([0.3, 1.5, 2.0, 0.25, 50])
+    )
+    draws = Minibatch(packed[None], noise[None], model_packed[None])
     new, metrics = jax.jit(partial(update, learner))(scales, state, draws)
 
     old = jax.tree.map(lambda x: np.array(x, np.float64), state)
@@ -92,11 +94,11 @@ def test_one_update_matches_numpy():
         return 0.3 + 1.5 * mlp(model, np.hstack([*inputs(r), r.terminated[:, None]]))[:, 0]
 
     s, a, next_s = inputs(rows)
-    r_hat = predicted(old.reward_model.average, rows)
+    r_hat = predicted(old.reward_model.target_params, rows)
     reward = (r_hat + 0.25 * (rows.reward - r_hat)) / 2.0
     next_a, next_log_pi = sample(actor, next_s, noise[1])
-    v_hat = q_of(old.critics.average, next_s, next_a).min(0) - alpha * next_log_pi
-    q_hat = q_of(old.critics.average, next_s, np.tanh(rows.next_action)).min(0)
+    v_hat = q_of(old.critics.target_params, next_s, next_a).min(0) - alpha * next_log_pi
+    q_hat = q_of(old.critics.target_params, next_s, np.tanh(rows.next_action)).min(0)
     c = 0.8 * np.minimum(1, np.exp(log_pi(actor, next_s, rows.next_action) - rows.next_log_mu)) ** 0.25
     returns = np.zeros(n)
     for i in reversed(range(n)):
@@ -120,7 +122,7 @@ def test_one_update_matches_numpy():
     assert_adam_step(model, new.reward_model, numeric_gradient(model_loss, model), 0.15 * RATE, decay=50)
     assert_adam_step(actor, new.actor, numeric_gradient(actor_loss, actor), RATE)
     assert_adam_step(np.log(alpha), new.log_alpha, -sample(actor, s, noise[0])[1].mean(), RATE)
-    for before, online, after in zip(*map(jax.tree.leaves, (old.critics.average, *new.critics[:2])), strict=True):
+    for before, online, after in zip(*map(jax.tree.leaves, (old.critics.target_params, *new.critics[:2])), strict=True):
         np.testing.assert_allclose(after, (1 - TAU) * before + TAU * online, atol=1e-6)
 
 

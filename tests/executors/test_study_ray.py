@@ -10,7 +10,7 @@ from probes import TINY_FLAGS, same_weights
 
 import dropac
 from dropac.errors import TrainingError
-from dropac.studies.parcels import Packer, unpack_run
+from dropac.executors.file_sync import Packer, unpack_run
 
 HERE = Path(__file__).parent
 NAMESPACE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
@@ -56,7 +56,7 @@ class Mine(gym.Wrapper):
         self.steps += 1
         if self.breaks:
             raise ValueError("the arm fell off")
-        if self.signals and "dropac.studies.worker" in sys.modules and "dropac.cli.main" not in sys.modules:
+        if self.signals and "dropac.executors.ray_worker" in sys.modules and "dropac.cli.main" not in sys.modules:
             with (self.signals / f"steps-{os.getpid()}").open("a") as file:
                 file.write(".")
             if self.steps == LAST_STEP - 1:

@@ -6,15 +6,15 @@ import numpy as np
 import optax
 
 from dropac.config import Config
-from dropac.data.rows import RowLayout
+from dropac.data.replay import RowLayout
 from dropac.errors import InputError
-from dropac.inference.network import Layer, Network, forward, initial_critic, initial_network, lowest_value
+from dropac.inference.network import Layer, Network, forward, initial_critic, initial_network, min_q
 from dropac.inference.policy import distribution_of
+from dropac.learner.actors import PolicyRule, policy_rule
 from dropac.learner.batch import Batch
 from dropac.learner.models import ValueModel, initial_reward_model
-from dropac.learner.policies import PolicyRule, policy_rule
 from dropac.learner.schedules import learning_rate_schedule
-from dropac.learner.state import Fitted, LearnerState, Scales
+from dropac.learner.state import LearnerState, RunningStats, TrainState
 from dropac.learner.targets import TARGETS, CriticTarget
 from dropac.maths.arrays import Array
 from dropac.maths.distributions import Distribution
@@ -61,17 +61,17 @@ class Learner:
         sizes = (layout.features, layout.actions, layout.discrete, config.hidden)
         critics = tuple(initial_critic(rng, *sizes) for _ in range(config.n_critics))
         log_alpha = np.array(np.log(config.initial_alpha), np.float32)
-        reward_model = Fitted.initial(initial_reward_model(model_rng, config, layout), averaged=True)
-        value_model = Fitted.initial(ValueModel.initial(model_rng, config, layout), averaged=True)
+        reward_model = TrainState.initial(initial_reward_model(model_rng, config, layout), with_target=True)
+        value_model = TrainState.initial(ValueModel.initial(model_rng, config, layout), with_target=True)
         return LearnerState(
-            actor=Fitted.initial(actor, self.rule.keeps_copy),
-            critics=Fitted.initial(critics, averaged=True),
-            log_alpha=None if self.rule.target_entropy is None else Fitted.initial(log_alpha, averaged=False),
+            actor=TrainState.initial(actor, self.rule.keeps_copy),
+            critics=TrainState.initial(critics, with_target=True),
+            log_alpha=None if self.rule.target_entropy is None else TrainState.initial(log_alpha, with_target=False),
             reward_model=None if self.target.models == "none" else reward_model,
             value_model=value_model if self.target.models == "reward-and-value" else None,
         )
 
-    def batch(self, packed: Array, scales: Scales) -> Batch:
+    def batch(self, packed: Array, scales: RunningStats) -> Batch:
         return Batch.of(self.layout.unpack(packed), scales, self.distribution)
 
     def policy_head(self, state: LearnerState, observation: Array) -> Array:
@@ -79,4 +79,4 @@ class Learner:
         return forward(self.rule.evaluated_actor(state), observation)
 
     def q(self, critics: tuple[Network, ...], observation: Array, action: Array | None) -> Array:
-        return lowest_value(critics, observation, action, self.config.normalise_critic)
+        return min_q(critics, observation, action, self.config.normalise_critic)

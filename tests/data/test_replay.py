@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from probes import TINY, Probe, stored_rows
 
 import dropac
-from dropac.data.replay import Replay
-from dropac.data.rows import RowLayout
+from dropac.data.replay import Replay, RowLayout
 
 LAYOUT = RowLayout(1, 1)
 

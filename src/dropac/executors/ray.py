@@ -9,11 +9,11 @@ from typing import Any
 
 import dropac
 from dropac.errors import DropacError, TrainingError
+from dropac.executors.file_sync import Packer, own_modules, unpack_run
+from dropac.executors.local import OnProgress
+from dropac.executors.ray_worker import News, Worker
 from dropac.runs.jobs import Job, Outcome
 from dropac.runs.signals import deferred_signals
-from dropac.studies.execute import OnProgress
-from dropac.studies.parcels import Packer, own_modules, unpack_run
-from dropac.studies.worker import News, Worker
 
 MOST_DEATHS = 3
 """In a row, with no new checkpoint between them. After that the run itself is the likely cause."""
@@ -32,7 +32,7 @@ class _Attempt:
 
 
 def finish_on_ray(ray: Any, jobs: Sequence[Job], on_progress: OnProgress) -> list[Outcome]:
-    """As `together.finish_all`."""
+    """As `local.finish_all`."""
     return _Dispatch(ray, jobs, on_progress).run()
 
 

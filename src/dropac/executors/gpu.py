@@ -13,13 +13,13 @@ import jax
 import psutil
 
 from dropac.config import Config
-from dropac.data.rows import RowLayout
+from dropac.data.replay import RowLayout
 from dropac.envs.source import opened, stored_id
 from dropac.errors import DropacError
+from dropac.executors.processes import Report, portable, run_jobs, usable_cores
+from dropac.executors.remote_learner import Seat, SeatEngine, SharedTree, serve
 from dropac.learner.population import Population, program_of
 from dropac.runs.jobs import Job, Outcome, finish
-from dropac.runs.parallel import Report, portable, run_jobs, usable_cores
-from dropac.runs.seats import Seat, SeatEngine, SharedTree, serve
 
 _MOST_A_CORE = 32
 """More gain no speed, and would overfill the pipe through which a new process is given them."""

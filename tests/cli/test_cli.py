@@ -126,7 +126,7 @@ def test_a_nan_from_the_environment_gets_one_message(cli):
 )
 def test_a_missing_extra_gives_its_command(cli, monkeypatch, module, line, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    assert f"pip install '.[{extra}]'" in cli.error(line.format(Path(__file__).parent / "fixtures" / "format-1"))
+    assert f"pip install '.[{extra}]'" in cli.error(line.format(Path(__file__).parents[1] / "fixtures" / "format-1"))
 
 
 def test_help_imports_nothing_heavy():

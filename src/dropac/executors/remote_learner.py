@@ -18,11 +18,10 @@ import numpy as np
 
 from dropac.data.replay import Replay
 from dropac.errors import InputError, TrainingError
-from dropac.learner.blocks import BlockResult, pick
-from dropac.learner.engine import Engine
-from dropac.learner.parts import Learner
+from dropac.learner.engine import BlockResult, Engine, pick
+from dropac.learner.learner import Learner
 from dropac.learner.population import Inputs, NewRows, Population
-from dropac.learner.state import LearnerState, Scales
+from dropac.learner.state import LearnerState, RunningStats
 
 _SLOTS = 2
 _ALIGNMENT = 64
@@ -80,10 +79,10 @@ class SeatEngine(Engine):
                 self._settled = pipe.recv()
         return self._settled
 
-    def compile(self, scales: Scales) -> None:
+    def compile(self, scales: RunningStats) -> None:
         """The population compiles while its members warm up."""
 
-    def start(self, scales: Scales, replay: Replay, block: int) -> None:
+    def start(self, scales: RunningStats, replay: Replay, block: int) -> None:
         # A step also fills in the row before it.
         positions = replay.positions_since([max(added - 1, 0) for added in self._sent or [0] * len(replay.added)])
         if positions.max() >= self.seat.capacity:
