@@ -1,4 +1,7 @@
-"""Kinds of value that an option may take, and the check that names the option when it does not."""
+"""The types that an option may have, and the check that names the option when its value does not fit.
+
+Loading a policy runs this check, so it uses the standard library alone.
+"""
 
 import math
 import numbers
@@ -11,6 +14,8 @@ from dropac.errors import InputError
 
 
 class Rule(NamedTuple):
+    """A condition on a number, and the words for it."""
+
     holds: Callable[[float], bool]
     words: str
 
@@ -35,21 +40,24 @@ _ACCEPTED: dict[type, tuple[Any, str]] = {
 
 
 def checked(name: str, value: Any, kind: Any) -> Any:
-    """`value` as the annotated type `kind`, or an error that names the option."""
-    origin, parts = typing.get_origin(kind) or kind, typing.get_args(kind)
+    """Returns `value` converted to the annotated type `kind`, or raises an error that names the option."""
+    origin = typing.get_origin(kind) or kind
+    parts = typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
         return None if value is None else checked(name, value, parts[0])
     if origin is Annotated:
-        value, rule = checked(name, value, parts[0]), parts[1]
+        base, rule = parts
+        value = checked(name, value, base)
         _require(rule.holds(value), name, rule.words, value)
         return value
     if origin is Literal:
         _require(value in parts, name, f"one of {', '.join(parts)}", value)
         return value
     accepted, words = _ACCEPTED[origin]
+    # Python counts True as a number, and an option must not.
     _require(isinstance(value, accepted) and isinstance(value, bool) == (origin is bool), name, words, value)
     if origin is int:
-        _require(float(value).is_integer(), name, words, value)
+        _require(value % 1 == 0, name, words, value)
     if origin is tuple:
         _require(len(value) > 0, name, "a list of one or more", value)
         return tuple(checked(name, item, parts[0]) for item in value)

@@ -1,214 +1,26 @@
-"""Every setting of a run: the one schema for Python keywords, flags, TOML files and `config.json`."""
+"""A run's settings: what the user gave, on top of the defaults of the algorithm, preset, target and kind of data."""
 
+import copy
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, Literal
+from collections.abc import Hashable, Mapping
+from dataclasses import InitVar, dataclass, replace
+from typing import Any
 
-from dropac.checks import Cap, Count, Finite, Fraction, NonNegative, Positive, Rate, Rule, Whole, checked
+from dropac import settings as groups
+from dropac.checks import checked
 from dropac.errors import InputError, did_you_mean
+from dropac.settings import SETTINGS, TYPES
+from dropac.settings import Algo as Algo
 
-Algo = Literal["sac", "td3", "ddpg", "energy"]
-TargetName = Literal["dr", "dr-separate", "peng", "reward-model", "td", "eq3.1", "eq3.2", "custom"]
-
-
-@dataclass(frozen=True)
-class Config:
-    """The defaults shown are those of SAC with `dr`; the algorithm, preset and target change some."""
-
-    algo: Algo = "sac"
-    """The base algorithm. On the command line, discrete actions choose `energy` unless this is set."""
-    target: TargetName = "dr"
-    """What the critic regresses on. `custom` stands for a target of your own, given in Python."""
-    preset: Literal["default", "textbook"] = "default"
-    """`textbook` is the plain algorithm: 2x256 units, batch 256, and `td` unless a target is named."""
-    seed: Whole = 0
-    """Seeds every random stream of the run."""
-    noise: str | None = None
-    """Corrupt rewards on purpose, as KIND:LEVEL, such as gaussian:3."""
-    gamma: Fraction = 0.99
-    """The discount."""
-    env_kwargs: dict[str, Any] = field(default_factory=dict)
-    """Arguments for the environment's constructor."""
-    n_envs: Count = 1
-    """Copies of the environment that feed the learner."""
-
-    window: Count = 4
-    """Consecutive steps in a window, and so the longest trace."""
-    trace_lambda: Fraction = 1.0
-    """λ in the trace coefficient c = λ·min(c_max, ρ)^p."""
-    ratio_power: Fraction = 0.25
-    """p in the trace coefficient. 1 is Retrace; less gives longer traces."""
-    ratio_cap: Cap = 1.0
-    """c_max in the trace coefficient."""
-    eta: Fraction | None = None
-    """Share of the reward model's residual that is kept: 1 is the raw reward. It adapts unless set."""
-    reward_inputs: Literal["transition", "state-action"] = "transition"
-    """What the reward model reads: (s, a, s') or (s, a)."""
-    reward_hidden: tuple[Count, ...] = (64, 64)
-    """Units in each hidden layer of the reward model."""
-    reward_decay: NonNegative = 2.0
-    """The reward model's weight decay, which keeps it from learning the noise. It weakens as data accumulates.
-    Off for discrete actions and from a log."""
-    model_batch: Literal["separate", "shared"] = "separate"
-    """Whether the models train on a minibatch of their own or on the critic's."""
-
-    hidden: tuple[Count, ...] = (128, 128)
-    """Units in each hidden layer of the actor and the critics."""
-    n_critics: Count = 2
-    """Critics whose minimum is taken: 1 for DDPG and for discrete actions."""
-    normalise_critic: bool = True
-    """RMS-normalise the critics' hidden layers."""
-    normalise_observations: bool = True
-    """Standardise observations by their running mean and standard deviation."""
-    average_actor: bool = False
-    """SAC, TD3, DDPG: act with the Polyak average of the actor, which is steadier. On for a continuous log."""
-    policy_tau: Rate = 0.004
-    """SAC: the policy that is saved, scored and asked to predict is a Polyak average of the actor at this rate, while
-    the actor itself explores. 1 is the actor. `average_actor` overrides it."""
-    scale_rewards: bool = True
-    """Divide rewards by their running root mean square, times `reward_unit`."""
-    reward_unit: Positive = 4.0
-    """Keeps values within the range that a normalised critic learns quickly."""
-
-    batch_size: Count = 128
-    """Rows in a minibatch: a multiple of the window."""
-    learning_rate: Positive = 2e-3
-    """The critic's learning rate."""
-    schedule: str | None = None
-    """Decay every learning rate to zero: linear:UPDATES or cosine:UPDATES."""
-    actor_lr_scale: Positive = 1.0
-    """The actor's learning rate, as a multiple of the critic's."""
-    model_lr_scale: Positive = 0.15
-    """The reward and value models' learning rate, as a multiple of the critic's."""
-    tau: Rate = 0.02
-    """Polyak rate of the target networks, applied at each actor update."""
-    policy_delay: Count = 2
-    """Critic updates for each actor update."""
-    updates_per_step: Positive = 1.0
-    """Critic updates for each transition."""
-    learning_starts: Whole = 2000
-    """Warm-up steps before the first update. Unless set, SAC, TD3 and DDPG take this many for each action dimension,
-    up to 5,000."""
-    buffer_size: Count = 1_000_000
-    """Transitions that the replay buffer holds."""
-    recency: Positive = 2.0
-    """How much replay favours new rows: a sampled row's age is the buffer's times u^recency. 1 is uniform."""
-
-    target_entropy: Finite | None = None
-    """SAC, energy: the entropy to hold. Unless set, `action_entropy` for each action dimension, or for discrete
-    actions half the log of their number, counting at most 4."""
-    action_entropy: Finite = 0.0
-    """SAC, energy: the entropy to hold for each continuous action dimension, on actions in [-1, 1]."""
-    initial_alpha: Positive = 0.1
-    """SAC, energy: the entropy weight at the start."""
-    exploration_noise: Positive = 0.2
-    """TD3, DDPG: standard deviation of the exploration noise, for actions in [-1, 1]."""
-    target_policy_noise: NonNegative = 0.2
-    """TD3: standard deviation of the noise that smooths the next value."""
-    target_noise_clip: NonNegative = 0.5
-    """TD3: the bound on that noise."""
-    saturation_penalty: NonNegative = 1e-3
-    """TD3, DDPG: weight of the penalty that keeps the actor's tanh from saturating."""
-    round_length: Count = 16
-    """Energy: actor updates in a round, during which the policy π_k is frozen."""
-    rounds: Count | None = None
-    """Energy: K. If set, β_k and τ_k follow the paper's schedules for that many rounds."""
-    kl_weight: Positive = 0.1
-    """Energy: β, the weight of KL(π ‖ π_k). Discrete actions use it only when `rounds` is set."""
-    energy_step: Rate = 0.1
-    """Energy, discrete actions: the share of a round's Q in the new energy, unless `rounds` is set."""
-
-    behaviour_weight: NonNegative = 0.0
-    """From a log: how firmly the policy is held to the logged actions. There it is 0.4, or 0.05 if discrete."""
-    holdout: Annotated[float, Rule(lambda x: 0 <= x <= 0.9, "between 0 and 0.9")] = 0.2
-    """From a log: the share of episodes kept out of training. Half of them score its progress."""
-
-    eval_every: Whole = 10_000
-    """Steps between evaluations; 0 for none."""
-    eval_episodes: Whole = 5
-    """Episodes in each periodic evaluation. With 0, no second environment is ever made."""
-    eval_time_limit: Count | None = None
-    """Cut evaluation episodes after this many steps."""
-    log_every: Count = 1000
-    """Steps between records of the learner's metrics."""
-    checkpoint_every: Count | None = None
-    """Steps between checkpoints. Unless set: every 30 s, or less often if saving would cost over 1%."""
-    tensorboard: bool = False
-    """Also write the metrics for TensorBoard, into the run folder."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where the update runs. `auto` is JAX's default device."""
-
-    def __post_init__(self) -> None:
-        for name, kind in _KINDS.items():
-            object.__setattr__(self, name, checked(name, getattr(self, name), kind))
-        try:
-            json.dumps(self.env_kwargs)
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                f"env_kwargs cannot be saved ({error}). Give a function that makes the environment."
-            ) from error
-        if self.algo == "energy" and self.target.startswith("eq"):
-            raise InputError(f"The paper prints {self.target} for SAC, TD3 and DDPG only. Choose another target.")
-        if self.batch_size % self.window:
-            raise InputError(
-                f"batch_size ({self.batch_size}) must be a multiple of window ({self.window}): "
-                f"try {math.ceil(self.batch_size / self.window) * self.window}."
-            )
-
-    @classmethod
-    def from_options(
-        cls, options: Mapping[str, Any], discrete: bool = False, from_log: bool = False, actions: int = 1
-    ) -> "Config":
-        """The user's options on top of those that their algorithm, preset, target and kind of data imply."""
-        options = ({"algo": "energy"} if discrete else {}) | dict(options)
-        for name in options.keys() - _KINDS.keys():
-            raise InputError(f"Unknown option {name!r}.{did_you_mean(name, _KINDS)}")
-        algo, preset = (checked(n, options.get(n, getattr(cls, n)), _KINDS[n]) for n in ("algo", "preset"))
-        textbook = _TEXTBOOK | {"policy_delay": 2 if algo == "td3" else 1} if preset == "textbook" else {}
-        implied = _ALGOS[algo] | _DATA[discrete, from_log] | textbook
-        target = checked("target", options.get("target", implied.get("target", cls.target)), TargetName)
-        # With more joints, an actor needs more random steps before it commits to a way of moving.
-        warm_up = {"learning_starts": min(cls.learning_starts * actions, _LONGEST_WARM_UP)}
-        pace = _STEADY if algo == "energy" or from_log else warm_up
-        settings: dict[str, Any] = pace | implied | _TARGETS.get(target, {}) | options
-        window = checked("window", settings.get("window", cls.window), Count)
-        if "batch_size" not in options:
-            settings["batch_size"] = math.ceil(settings.get("batch_size", cls.batch_size) / window) * window
-        return cls(**settings)
-
-    @classmethod
-    def from_stored(cls, settings: Mapping[str, Any]) -> "Config":
-        """The settings in a file of any format version."""
-        entropy: Any = -1.0 if settings.get("preset") == "textbook" else -0.5
-        return cls(**_ADDED_LATER | {"action_entropy": entropy} | dict(settings))
-
-    def reloaded_with(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """The options of a new run that starts from a policy with these settings."""
-        dropped = {"device", "tensorboard", "schedule"}
-        if changes.get("target", self.target) != self.target:
-            dropped |= {name for implied in _TARGETS.values() for name in implied} - {"reward_inputs"}
-        return {name: value for name, value in vars(self).items() if name not in dropped} | dict(changes)
-
-    def resumed_with(self, changes: Mapping[str, Any]) -> "Config":
-        changed = Config.from_options(vars(self) | dict(changes))
-        for name in changes.keys() - _CHANGEABLE_ON_RESUME:
-            if getattr(changed, name) != getattr(self, name):
-                raise InputError(f"A resumed run keeps its {name}. To change it, load the policy into a new run.")
-        return changed
-
-
-_KINDS: dict[str, Any] = {f.name: f.type for f in fields(Config)}
-_CHANGEABLE_ON_RESUME = {"checkpoint_every", "device", "eval_episodes", "eval_time_limit", "tensorboard"}
-_ADDED_LATER: dict[str, Any] = {"reward_decay": 0.0, "recency": 1.0, "reward_unit": 1.0, "policy_tau": 1.0}
-"""Settings that older files lack, with the values at which their runs go on as they began."""
+Options = Mapping[str, Any]
+"""Settings by name."""
 
 _LONGEST_WARM_UP = 5000
-KINDS_OF_ACTIONS = (*((False, n + 1) for n in range(math.ceil(_LONGEST_WARM_UP / Config.learning_starts))), (True, 1))
-"""Whether they are discrete, and their number: each case that implies other defaults."""
-# The class's own values of these have been measured for SAC, TD3 and DDPG online only.
-_STEADY: dict[str, Any] = {
+KINDS_OF_ACTIONS = ((False, 1), (False, 2), (False, 3), (True, 1))
+"""Whether they are discrete, and their number: each case that has other defaults."""
+# The faster defaults in `dropac.settings` have been measured only for SAC, TD3 and DDPG in an environment.
+_STEADY = {
     "learning_rate": 1e-3,
     "model_lr_scale": 0.3,
     "tau": 0.01,
@@ -217,17 +29,11 @@ _STEADY: dict[str, Any] = {
     "policy_tau": 1.0,
     "action_entropy": -0.5,
 }
-_ALGOS: dict[str, dict[str, Any]] = {
-    "sac": {},
-    "td3": {},
-    "ddpg": {"n_critics": 1, "target_policy_noise": 0.0, "policy_delay": 1, "tau": 0.01},
-    "energy": {},
-}
-# By whether actions are discrete and whether they come from a log. For discrete actions the lower of two
-# critics is so pessimistic that the policy learns to stall. With no new data to correct them, normalised critics
-# and the jitter of quick steps now and then lead a continuous policy off the log.
+_DDPG = {"n_critics": 1, "target_policy_noise": 0.0, "policy_delay": 1, "tau": 0.01}
+# By (discrete, from a log). For discrete actions, the lower of two critics is so pessimistic that the policy learns to
+# stall. With no new data to correct them, normalised critics and fast steps can lead a continuous policy off the log.
 # The reward model's decay is on only where it has been measured.
-_DATA: dict[tuple[bool, bool], dict[str, Any]] = {
+_BY_DATA: dict[tuple[bool, bool], dict[str, Any]] = {
     (False, False): {},
     (False, True): {
         "behaviour_weight": 0.4,
@@ -241,7 +47,7 @@ _DATA: dict[tuple[bool, bool], dict[str, Any]] = {
     (True, False): {"n_critics": 1, "learning_rate": 5e-4, "reward_decay": 0.0},
     (True, True): {"n_critics": 1, "behaviour_weight": 0.05, "reward_decay": 0.0},
 }
-_TEXTBOOK: dict[str, Any] = {
+_TEXTBOOK = {
     "target": "td",
     "hidden": (256, 256),
     "batch_size": 256,
@@ -262,14 +68,229 @@ _TEXTBOOK: dict[str, Any] = {
     "recency": 1.0,
     "reward_decay": 0.0,
 }
-# The draft's architecture: R̂(s, a), and three time scales with the models fastest and the actor slowest.
-_DRAFT: dict[str, Any] = {"reward_inputs": "state-action", "model_lr_scale": 2.0, "actor_lr_scale": 0.5}
+# The paper's architecture: R̂(s, a), and three time scales with the models fastest and the actor slowest.
+_PAPER = {"reward_inputs": "state-action", "model_lr_scale": 2.0, "actor_lr_scale": 0.5}
 # A one-step target gains nothing from consecutive rows, so it gets independent ones.
-_TARGETS: dict[str, dict[str, Any]] = {
-    "dr-separate": _DRAFT,
+_BY_TARGET: dict[str, dict[str, Any]] = {
+    "dr-separate": _PAPER,
     "peng": {"trace_lambda": 0.7},
     "reward-model": {"window": 1},
     "td": {"window": 1},
-    "eq3.1": _DRAFT | {"window": 1},
-    "eq3.2": _DRAFT | {"window": 1},
+    "eq3.1": _PAPER | {"window": 1},
+    "eq3.2": _PAPER | {"window": 1},
 }
+_ADDED_LATER = {"reward_decay": 0.0, "recency": 1.0, "reward_unit": 1.0, "policy_tau": 1.0, "action_entropy": -0.5}
+"""Settings that older files lack, with the values that their runs used."""
+_ACCEPTED_ANYWHERE = _ADDED_LATER | {"model_lr_scale": 0.3, "eta": 1.0, "behaviour_weight": 0.0, "average_actor": False}
+"""Values that turn a feature off, or that repeat an earlier release's runs with one command for every algorithm."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(
+    groups.Running,
+    groups.Offline,
+    groups.Energy,
+    groups.Exploration,
+    groups.RewardModel,
+    groups.Trace,
+    groups.Network,
+    groups.Training,
+    groups.Environment,
+    groups.Main,
+):
+    """The value of every setting, as an attribute. `given` holds those that the user chose."""
+
+    given: InitVar[Any] = None
+
+    def __post_init__(self, given: Any) -> None:
+        for name, kind in TYPES.items():
+            object.__setattr__(self, name, checked(name, getattr(self, name), kind))
+        # Read again, so that `given` stays true in a copy made by `dataclasses.replace`.
+        object.__setattr__(self, "given", {name: getattr(self, name) for name in SETTINGS if name in (given or ())})
+        self._require_consistent()
+
+    @classmethod
+    def from_options(
+        cls, options: Options, discrete: bool | None = None, from_log: bool = False, actions: int = 1
+    ) -> "Config":
+        """Returns the config of a new run.
+
+        Args:
+            options: The settings that the user gave; or a whole earlier config, as `reloaded_with` returns it.
+            discrete: Whether the actions are discrete. Once that is known, a setting that does not apply is refused.
+                With None, only names and values are checked.
+            from_log: Whether the run learns from a log.
+            actions: The number of continuous action dimensions.
+        """
+        if options.keys() == {*SETTINGS, "given"}:
+            return cls(**options)
+        given = _checked_options(options)
+        config = cls(**_resolved(given, bool(discrete), from_log, actions), given=given)
+        if discrete is not None:
+            config._require_applicable(given, discrete, from_log)
+        return config
+
+    @classmethod
+    def from_stored(cls, stored: Options) -> "Config":
+        """Returns the config that `to_tree` wrote, in any format version."""
+        values = _decoded(dict(stored))
+        textbook = {"action_entropy": -1.0} if values.get("preset") == "textbook" else {}
+        config = cls(**_ADDED_LATER | textbook | values)
+        return config if "given" in values else replace(config, given=config._probably_given(values))
+
+    def to_tree(self) -> dict[str, Any]:
+        """Returns the settings and `given` as data that strict JSON can hold."""
+        return _encoded(self.values() | {"given": self.given})
+
+    def values(self) -> dict[str, Any]:
+        """Returns the value of every setting, by name."""
+        return {name: getattr(self, name) for name in SETTINGS}
+
+    def not_applicable(self, discrete: bool, from_log: bool = False) -> dict[str, str]:
+        """Returns the settings that have no effect on this run, each with the words for where it would have one."""
+        run = self.values() | {"discrete": discrete, "from_log": from_log}
+        unmet = {name: [scope.words for scope in each.only if not scope.holds(run)] for name, each in SETTINGS.items()}
+        return {name: words[0] for name, words in unmet.items() if words}
+
+    def differences(self, other: "Config") -> list[str]:
+        """Returns the settings that make `other` another run: those that differ, and that resuming cannot change."""
+        # Through JSON, which is how a run's folder holds them, a tuple in `env_kwargs` becomes a list.
+        ours, theirs = (json.loads(json.dumps(config.to_tree())) for config in (self, other))
+        return [name for name, each in SETTINGS.items() if ours[name] != theirs[name] and each.change_on != "resume"]
+
+    def resumed_with(self, changes: Options) -> "Config":
+        """Returns the config with which a run goes on. Refuses changes that would make it another run."""
+        changes = _checked_options(changes)
+        allowed = {name: value for name, value in changes.items() if SETTINGS[name].change_on == "resume"}
+        for name in self.differences(replace(self, **changes)):
+            raise InputError(f"A resumed run keeps its {name}. To change it, load the policy into a new run.")
+        return replace(self, **allowed, given=self.given | allowed)
+
+    def reloaded_with(self, changes: Options, discrete: bool = False) -> dict[str, Any]:
+        """Returns the options of a new run that starts from a policy with this config.
+
+        A new target or preset brings its defaults, except where the user chose a value, then or now.
+        """
+        changes = _checked_options(changes)
+        kept = {name: value for name, value in self.given.items() if SETTINGS[name].inherited}
+        given = kept | changes
+        before, after = (_resolved({"algo": self.algo} | each, discrete) for each in (self.given, given))
+        # The saved reward model keeps its inputs, whatever the new target's default is.
+        moved = [name for name in SETTINGS if after[name] != before[name] and name != "reward_inputs"]
+        reset = [name for name, setting in SETTINGS.items() if not setting.inherited]
+        config = replace(self, **{name: after[name] for name in (*moved, *reset)} | changes, given=given)
+        config._require_applicable(changes, discrete, from_log=False)
+        self._require_same_networks(config, changes)
+        return config.values() | {"given": config.given}
+
+    def traced_values(self) -> dict[str, float | None]:
+        """Returns the settings that the update can take as arrays, with a value for each member of a population."""
+        return {name: getattr(self, name) for name, setting in SETTINGS.items() if setting.update == "traced"}
+
+    def with_traced(self, arrays: Options) -> "Config":
+        """Returns a copy that holds arrays in place of some of `traced_values`. Arrays cannot be checked."""
+        config = copy.copy(self)
+        vars(config).update(arrays)
+        return config
+
+    def program_key(self) -> Hashable:
+        """Returns a key that is equal for configs which can share one compiled update."""
+        static = [getattr(self, name) for name, setting in SETTINGS.items() if setting.update == "static"]
+        return *static, *(value is None for value in self.traced_values().values())
+
+    def _require_consistent(self) -> None:
+        try:
+            json.dumps(self.env_kwargs)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"env_kwargs cannot be saved ({error}). Give a function that makes the environment."
+            ) from error
+        if self.algo == "energy" and self.target.startswith("eq"):
+            raise InputError(f"The paper prints {self.target} for SAC, TD3 and DDPG only. Choose another target.")
+        if self.batch_size % self.window:
+            raise InputError(
+                f"batch_size ({self.batch_size}) must be a multiple of window ({self.window}): "
+                f"try {whole_windows(self.batch_size, self.window)}."
+            )
+
+    def _require_applicable(self, given: Options, discrete: bool, from_log: bool) -> None:
+        for name, where in self.not_applicable(discrete, from_log).items():
+            if given.get(name) not in (None, _ACCEPTED_ANYWHERE.get(name)):
+                raise InputError(
+                    f"{name} has no effect on this run ({self.algo} with {self.target}): "
+                    f"it applies only {where}. Leave it out."
+                )
+
+    def _require_same_networks(self, new: "Config", changes: Options) -> None:
+        for name, setting in SETTINGS.items():
+            if setting.change_on == "never" and getattr(new, name) != getattr(self, name):
+                cause = name if name in changes else "preset"
+                raise InputError(
+                    f"{cause}={getattr(new, cause)!r} would change the saved networks, which have "
+                    f"{name}={getattr(self, name)!r}. Leave it out, or train a new agent."
+                )
+
+    def _probably_given(self, stored: Options) -> dict[str, Any]:
+        """For a file that predates `given`: returns the fewest settings that explain its values."""
+        explanations = []
+        for from_log in (False, True):
+            for discrete, actions in KINDS_OF_ACTIONS if self.algo == "energy" else KINDS_OF_ACTIONS[:-1]:
+                given = {"algo": self.algo}
+                # Each of the first three changes the defaults of those after it.
+                for names in (["preset"], ["target"], ["window"], stored):
+                    implied = _resolved(given, discrete, from_log, actions)
+                    given |= {name: getattr(self, name) for name in names if getattr(self, name) != implied[name]}
+                explanations.append(given)
+        return min(explanations, key=len)
+
+
+def whole_windows(batch_size: int, window: int) -> int:
+    """Returns `batch_size` rounded up to a multiple of `window`."""
+    return math.ceil(batch_size / window) * window
+
+
+def _checked_options(options: Options) -> dict[str, Any]:
+    """Returns the user's options as their types. Refuses unknown names, bad values and absurd sizes."""
+    given = {}
+    for name, value in options.items():
+        if name not in SETTINGS:
+            raise InputError(f"Unknown option {name!r}.{did_you_mean(name, SETTINGS)}")
+        given[name] = value = checked(name, value, TYPES[name])
+        limit = SETTINGS[name].limit
+        if limit and (size := max(value) if isinstance(value, tuple) else value) > limit:
+            raise InputError(f"{name} of {size:,} would not fit in memory. Give at most {limit:,}.")
+    return given
+
+
+def _resolved(given: Options, discrete: bool, from_log: bool = False, actions: int = 1) -> dict[str, Any]:
+    """Returns every setting's value. Each layer of defaults overrides those before it, and `given` overrides all."""
+    values = {name: value for group in groups.GROUPS for name, value in vars(group()).items()}
+    algo = values["algo"] = given.get("algo", "energy" if discrete else "sac")
+    if algo == "energy" or from_log:
+        values |= _STEADY
+    else:
+        # With more joints, an actor needs more random steps before it commits to a way of moving.
+        values["learning_starts"] = min(values["learning_starts"] * actions, _LONGEST_WARM_UP)
+    if algo == "ddpg":
+        values |= _DDPG
+    values |= _BY_DATA[discrete, from_log]
+    if given.get("preset") == "textbook":
+        values |= _TEXTBOOK | {"policy_delay": 2 if algo == "td3" else 1}
+    values |= _BY_TARGET.get(given.get("target", values["target"]), {})
+    values["batch_size"] = whole_windows(values["batch_size"], given.get("window", values["window"]))
+    return values | dict(given)
+
+
+def _encoded(value: Any) -> Any:
+    """Returns `value` with each infinity or NaN, which JSON lacks, as a table such as {"$float": "inf"}."""
+    if isinstance(value, dict):
+        return {name: _encoded(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_encoded, value)] if isinstance(value, list) else tuple(map(_encoded, value))
+    return {"$float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return float(value["$float"]) if "$float" in value else {name: _decoded(item) for name, item in value.items()}
+    return type(value)(map(_decoded, value)) if isinstance(value, list | tuple) else value

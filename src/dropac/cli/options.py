@@ -1,38 +1,65 @@
-"""Settings as flags and as TOML, on top of one another."""
+"""The settings as flags, and the flags that the user typed."""
 
 import json
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import field, fields, is_dataclass, make_dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
-from dropac.config import Config
 from dropac.errors import InputError
+from dropac.settings import GROUPS, SETTINGS, Main
 
 Switch = tyro.conf.FlagCreatePairsOff[bool]
+FLAT = tyro.conf.arg(prefix_name=False)
+"""Marks a field of a nested dataclass: `--help` lists it in the group, and its flag lacks the group's name."""
+
+_WITH_OWN_FLAG = ("seed", "env_kwargs")
+"""`train` takes these as --seeds, and as NAME=VALUE pairs."""
 
 
-@dataclass(frozen=True)
-class Settings(Config):
-    """The defaults shown are those of SAC with `dr`; the algorithm, preset and target change some."""
+def _flags_of(group: Any) -> list[tuple[str, Any, Any]]:
+    return [
+        (each.name, Annotated[each.type, FLAT, tyro.conf.arg(help=SETTINGS[each.name].description)], each.default)
+        for each in fields(group)
+        if each.name not in _WITH_OWN_FLAG
+    ]
 
-    seed: tyro.conf.Suppress[int] = 0
-    env_kwargs: tyro.conf.Suppress[Any] = None
 
-    def __post_init__(self) -> None:
-        """Flags are checked once they have been laid over the file and the preset."""
+def _section_of(group: type) -> tuple[str, Any, Any]:
+    flags = make_dataclass(group.__name__, _flags_of(group), frozen=True, namespace={"__doc__": group.__doc__})
+    title = re.sub("(?<=.)(?=[A-Z])", "_", group.__name__).lower()
+    return title, flags, field(default_factory=flags)
+
+
+if TYPE_CHECKING:
+
+    class Settings:
+        """A dataclass of flags: the main settings, and then a section for each other group."""
+
+else:
+    Settings = make_dataclass("Settings", [*_flags_of(Main), *map(_section_of, GROUPS[1:])], frozen=True)
 
 
 def typed_flags(parsed: Any, arguments: Sequence[str]) -> dict[str, Any]:
-    """The fields whose flags are among `arguments`: a flag that repeats a default still beats a preset."""
-    flags = {argument.partition("=")[0].replace("_", "-") for argument in arguments}
-    names = {field.name.replace("_", "-"): field.name for field in fields(parsed)}
-    return {name: getattr(parsed, name) for flag, name in names.items() if {f"--{flag}", f"--no-{flag}"} & flags}
+    """Returns the fields of `parsed`, at any depth, whose flags are among `arguments`.
+
+    Comparing with the defaults would not do: a flag that repeats a default must still override a preset.
+    """
+    typed = {argument.partition("=")[0].replace("_", "-") for argument in arguments}
+    values = {}
+    for name, value in vars(parsed).items():
+        flag = name.replace("_", "-")
+        if is_dataclass(value):
+            values |= typed_flags(value, arguments)
+        elif {f"--{flag}", f"--no-{flag}"} & typed:
+            values[name] = value
+    return values
 
 
 def keyword_arguments(pairs: Sequence[str]) -> dict[str, Any]:
-    """NAME=VALUE pairs, each value read as JSON if it is JSON (True and False count), and else as text."""
+    """Returns NAME=VALUE pairs as a dict. A value is JSON, or True, False or None in any case, or else text."""
     arguments = {}
     for pair in pairs:
         name, equals, text = pair.partition("=")

@@ -150,7 +150,7 @@ def _allowed_changes(folder: RunFolder, planned: Manifest) -> dict[str, Any]:
 
 def _settings(manifest: Manifest) -> dict[str, Any]:
     own = {name: value for name, value in vars(manifest).items() if name not in ("config", "steps")}
-    return own | vars(manifest.config)
+    return own | manifest.config.values()
 
 
 def _summary(folder: RunFolder) -> Summary:

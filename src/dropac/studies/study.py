@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dropac.checks import Count, Whole, checked
-from dropac.config import Config
 from dropac.errors import InputError, did_you_mean
+from dropac.settings import SETTINGS
 from dropac.studies.spelling import LISTS, plain_value, read_toml, with_plain_names
 
 BUILT_IN = Path(__file__).parent / "builtin"
 MOST_RUNS = 10_000
 
 _OWN: dict[str, Any] = {"title": str, "out": str, "steps": Count, "final_episodes": Count}
-_SETTINGS = {"env", "eval_env", *Config.__dataclass_fields__} - {"seed"}
+_SETTINGS = {"env", "eval_env", *SETTINGS} - {"seed"}
 _KNOWN = {*_OWN, *_SETTINGS, "seeds", "grid", "variant"}
 
 

@@ -104,7 +104,7 @@ def _chosen(manifest: Manifest, discrete: bool, actions: int) -> dict[str, str]:
     implied = vars(_implied(*kind)) | {"batch_size": _implied(*kind, window=config.window).batch_size}
     return {name: words for name, words in _flags(manifest).items() if words} | {
         name: f"{name}={spelled(value)}"
-        for name, value in vars(config).items()
+        for name, value in config.values().items()
         if name not in _NOT_OF_THE_METHOD and value != implied[name]
     }
 
