@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from probes import TINY_FLAGS
 
 import dropac
+from dropac.cli.output import print_result, table
 
 
 def test_train_evaluate_extend_and_export(cli):
@@ -140,6 +142,38 @@ def test_json_stays_alone_when_an_environment_prints(cli):
     Path("loud.py").write_text("from probes import Probe\ndef Loud():\n    print('connected')\n    return Probe()\n")
     assert json.loads(cli(f"train loud:Loud --steps 10 --out run --json {TINY_FLAGS}"))["mean"] == 5
     assert json.loads(cli("evaluate run --env loud:Loud --json"))["mean"] == 5
+    Path("native.py").write_text(
+        "import ctypes, os\nfrom probes import Probe\ndef Loud():\n"
+        "    os.write(1, b'unbuffered')\n    ctypes.CDLL(None).puts(b'buffered until exit')\n    return Probe()\n"
+    )
+    output, errors = cli.start("evaluate run --env native:Loud --json").communicate()
+    assert json.loads(output)["mean"] == 5 and "unbuffered" in errors and "until exit" in errors
+
+
+def test_json_is_strict(capsys):
+    print_result({"interval": [float("nan"), float("inf")], "name": "NaN"}, [], as_json=True)
+    assert capsys.readouterr().out == '{"interval": [null, null], "name": "NaN"}\n'
+
+
+def test_a_table_keeps_its_text_and_aligns_numbers():
+    assert table([("[red]a :cat:", "1"), ("b", "22.5")], ("name", "n")).splitlines() == [
+        "name             n",
+        "[red]a :cat:     1",
+        "b             22.5",
+    ]
+
+
+@pytest.mark.parametrize("line", ["train --help", "--version"])
+def test_a_closed_pipe_is_silent(cli, line):
+    process = cli.start(line)
+    process.stdout.close()
+    assert process.stderr.read() == "" and process.wait() == 141
+
+
+def test_help_suits_any_encoding(cli):
+    process = cli.start("train --help", env=os.environ | {"PYTHONIOENCODING": "cp1252"}, encoding="cp1252")
+    output, errors = process.communicate()
+    assert (process.returncode, errors) == (0, "") and "--trace-lambda" in output
 
 
 def test_a_run_that_fails_at_once_leaves_its_folder_free(cli):
