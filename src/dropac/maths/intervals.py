@@ -1,4 +1,4 @@
-"""Confidence intervals."""
+"""95% confidence intervals, the paired bootstrap, and the effective sample size."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,53 +6,84 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 
+def effective_sample_size(weights: np.ndarray) -> float:
+    """Returns Kish's (Σw)² / Σw² for weights of 0 or more: how many equal weights would be as precise."""
+    largest = weights.max()
+    if not 0 < largest < np.inf:
+        return 0.0
+    scaled = weights / largest
+    return float(scaled.sum() ** 2 / np.square(scaled).sum())
+
+
 def student_quantile(degrees: float) -> float:
-    """How many standard errors a 95% interval reaches to each side."""
+    """Returns how many standard errors a 95% interval reaches to each side."""
     # Imported late: it takes longer than NumPy does, and learning through Python never needs it.
     from scipy.special import stdtrit
 
-    return stdtrit(degrees, 0.975)
+    return float(stdtrit(degrees, 0.975))
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """Student's 95% interval for the mean. A single value has none."""
+    """Returns the 95% interval for the mean, or None for a single value.
+
+    It is Student's, unless the values are successes and failures: each either 0 or one same prize. Student's
+    interval is then too narrow, and has no width at all when the values are equal.
+    """
     if len(values) < 2:
         return None
+    prizes = [value for value in values if value != 0]
+    prize = float(prizes[0]) if prizes else 1.0
+    if len(set(prizes)) <= 1 and (prize == 1 or len(prizes) > 1):
+        ends = [prize * rate + 0.0 for rate in _success_rate_interval(len(prizes), len(values))]
+        return min(ends), max(ends)
     half_width = student_quantile(len(values) - 1) * np.std(values, ddof=1) / math.sqrt(len(values))
     return float(np.mean(values) - half_width), float(np.mean(values) + half_width)
 
 
+def _success_rate_interval(successes: int, trials: int) -> tuple[float, float]:
+    """Returns Clopper and Pearson's exact interval."""
+    from scipy.special import betaincinv
+
+    failures = trials - successes
+    low = betaincinv(successes, failures + 1, 0.025) if successes else 0.0
+    high = betaincinv(successes + 1, failures, 0.975) if failures else 1.0
+    return float(low), float(high)
+
+
 class Bootstrap:
-    """Resamples of independent units. Statistics that share one are paired, so they can be subtracted.
+    """Resamples of independent units. Statistics that share them are paired, so they can be subtracted.
 
     A statistic comes back as an array of draws, of which the first is its value on the sample itself.
     """
 
     RESAMPLES = 1000
-    _MOST_GROUPS = 2000
+    MOST_GROUPS = 2000
     _CELLS_AT_ONCE = 2**20
 
-    def __init__(self, units: int, rng: np.random.Generator) -> None:
+    def __init__(self, units: int, rng: np.random.Generator, most_groups: int = MOST_GROUPS) -> None:
         # Random groups of units are as independent as the units, and keep the cost from growing with the sample.
-        self.groups = min(units, self._MOST_GROUPS)
+        self.groups = min(units, most_groups)
         self.group_of = rng.permutation(units) % self.groups
         picks = rng.integers(self.groups, size=(self.RESAMPLES, self.groups))
         resampled = [np.bincount(row, minlength=self.groups) for row in picks]
         self._counts = np.column_stack([np.ones(self.groups), *resampled])
 
     def draws(self, statistic: Callable[[np.ndarray], np.ndarray], width: int) -> np.ndarray:
-        """`statistic` maps counts [groups, draws] to [..., draws], and holds `width` numbers a draw meanwhile."""
+        """Returns the draws of a statistic that maps counts [groups, draws] to [..., draws].
+
+        `width` is how many numbers the statistic holds for each draw while it works.
+        """
         step = max(1, self._CELLS_AT_ONCE // width)
         chunks = (self._counts[:, first : first + step] for first in range(0, self.RESAMPLES + 1, step))
         return np.concatenate([statistic(np.ascontiguousarray(chunk)) for chunk in chunks], -1)
 
     def mean(self, values: np.ndarray) -> np.ndarray:
-        """Draws of the mean of one value a unit."""
+        """Returns the draws of the mean of one value a unit."""
         return np.bincount(self.group_of, values) @ self._counts / (np.bincount(self.group_of) @ self._counts)
 
 
 def bootstrap_interval(draws: np.ndarray, degrees: float) -> tuple[float, float]:
-    """The 95% interval that holds both the percentile interval, which follows skew, and Student's."""
+    """Returns the 95% interval that holds both the percentile interval, which follows skew, and Student's."""
     half_width = student_quantile(degrees) * draws[1:].std()
     low, high = np.quantile(draws[1:], [0.025, 0.975])
     return float(min(low, draws[0] - half_width)), float(max(high, draws[0] + half_width))
