@@ -4,7 +4,7 @@ import pytest
 from probes import TINY, Probe, stored_rows
 
 import dropac
-from dropac.envs.noise import KINDS, with_noise
+from dropac.envs.noise import KINDS, Noise, with_noise
 
 
 def rewards_under(noise, steps=20_000, seed=0, observe=None):
@@ -69,3 +69,8 @@ def test_the_learner_sees_observed_rewards_only_and_both_are_reported():
 def test_bad_noise_is_refused(noise):
     with pytest.raises(dropac.DropacError, match="noise"):
         with_noise(Probe(), noise)
+
+
+def test_a_noise_option_has_one_standard_spelling():
+    assert Noise.parse(" Sign_Flip : 0.50") == Noise("sign-flip", (0.5,))
+    assert str(Noise.parse("uniform:1.0:-2:2e0")) == "uniform:1:-2:2"

@@ -1,1 +1,1 @@
-"""Making, stepping, corrupting and restoring Gymnasium environments."""
+"""Makes, steps and restores Gymnasium environments, and corrupts their rewards."""

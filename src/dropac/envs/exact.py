@@ -1,4 +1,4 @@
-"""Tasks whose action values are known exactly. Importing this registers their Gymnasium ids."""
+"""Tasks whose action values are known exactly. Importing this module registers their Gymnasium ids."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -14,23 +14,28 @@ from dropac.errors import InputError
 
 
 class ExactEnv(gym.Env, ABC):
+    """The base of the tasks below. It adds reward noise and a time limit, and saves the state."""
+
     state: Any
 
     def __init__(self, reward_noise: float, time_limit: int | None) -> None:
         self.reward_noise: float = checked("reward_noise", reward_noise, NonNegative)
         self.time_limit: int | None = checked("time_limit", time_limit, Count | None)
-        self.state, self.elapsed = None, 0
+        self.state = None
+        self.elapsed = 0
 
     @abstractmethod
-    def _start(self) -> Any: ...
+    def _start(self) -> Any:
+        """Returns an episode's first state."""
 
     @abstractmethod
     def _move(self, action: Any) -> tuple[Any, float, bool]:
-        """The next state, the mean reward, and whether the episode ends."""
+        """Returns the next state, the mean reward, and whether the episode ends."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
-        self.state, self.elapsed = self._start(), 0
+        self.state = self._start()
+        self.elapsed = 0
         return self._observation(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -45,13 +50,16 @@ class ExactEnv(gym.Env, ABC):
         return {"state": self.state, "elapsed": self.elapsed}
 
     def restore_checkpoint_state(self, state: dict[str, Any]) -> None:
-        self.state, self.elapsed = state["state"], state["elapsed"]
+        self.state = state["state"]
+        self.elapsed = state["elapsed"]
 
     def _observation(self) -> Any:
         return self.state.astype(np.float32) if isinstance(self.state, np.ndarray) else self.state
 
 
 class TabularMDP:
+    """A finite Markov decision process. Its methods take a `policy` of probabilities [s, a] and a discount `gamma`."""
+
     def __init__(
         self, transitions: ArrayLike, rewards: ArrayLike, start: ArrayLike, termination: ArrayLike = 0.0
     ) -> None:
@@ -60,7 +68,9 @@ class TabularMDP:
         `termination` is the probability that a transition ends the episode, broadcast to [s, a, s′]: a number
         applies to every step, and a vector marks terminal states.
         """
-        self.transitions, self.rewards, self.start = (np.array(x, float) for x in (transitions, rewards, start))
+        self.transitions = np.array(transitions, float)
+        self.rewards = np.array(rewards, float)
+        self.start = np.array(start, float)
         states = self.start.size
         if self.rewards.ndim != 2 or self.transitions.shape != (states, self.rewards.shape[1], states):
             raise InputError("Give transitions of shape [S, A, S], rewards of shape [S, A] and start of shape [S].")
@@ -73,17 +83,17 @@ class TabularMDP:
 
     @classmethod
     def random(cls, seed: int = 0, states: int = 6, actions: int = 3, termination: ArrayLike = 0.0) -> "TabularMDP":
-        """Mean rewards uniform on [0, 1], uneven transitions, and a uniform start."""
+        """Returns an MDP drawn with `seed`: mean rewards uniform on [0, 1], uneven transitions, and a uniform start."""
         rng = np.random.default_rng(seed)
         transitions = rng.dirichlet(np.full(states, 0.5), (states, actions))
         return cls(transitions, rng.random((states, actions)), np.full(states, 1 / states), termination)
 
     def backup(self, values: np.ndarray, gamma: float) -> np.ndarray:
-        """R + γ P V"""
+        """Returns R + γ P V for the state values V."""
         return self.rewards + gamma * self.continuing @ values
 
     def q(self, policy: np.ndarray, gamma: float, horizon: int | None = None) -> np.ndarray:
-        """Q^π, with `horizon` steps left or with no limit."""
+        """Returns Q^π, with `horizon` steps left or with no limit."""
         if horizon is None:
             return self.backup(self._solve(policy, gamma), gamma)
         q = np.zeros_like(self.rewards)
@@ -92,14 +102,15 @@ class TabularMDP:
         return q
 
     def v(self, policy: np.ndarray, gamma: float, horizon: int | None = None) -> np.ndarray:
+        """Returns V^π, with `horizon` steps left or with no limit."""
         return (policy * self.q(policy, gamma, horizon)).sum(-1)
 
     def expected_return(self, policy: np.ndarray, gamma: float = 1.0, horizon: int | None = None) -> float:
-        """The mean discounted return of an episode that is cut after `horizon` steps."""
+        """Returns the mean discounted return of an episode that is cut after `horizon` steps."""
         return float(self.start @ self.v(policy, gamma, horizon))
 
     def optimal_q(self, gamma: float, horizon: int | None = None) -> np.ndarray:
-        """Q*, by backward induction or, with no horizon, by policy iteration."""
+        """Returns Q*, by backward induction or, with no horizon, by policy iteration."""
         if horizon is not None:
             q = np.zeros_like(self.rewards)
             for _ in range(horizon):
@@ -107,7 +118,8 @@ class TabularMDP:
             return q
         q = self.q(np.full_like(self.rewards, 1 / self.actions), gamma)
         while True:
-            previous, q = q, self.q(np.eye(self.actions)[q.argmax(-1)], gamma)
+            previous = q
+            q = self.q(np.eye(self.actions)[q.argmax(-1)], gamma)
             if (q - previous).max() <= 1e-12 * np.abs(q).max():
                 return q
 
@@ -119,6 +131,8 @@ class TabularMDP:
 
 
 class TabularEnv(ExactEnv):
+    """A `TabularMDP` as a Gymnasium environment."""
+
     def __init__(
         self, mdp: TabularMDP | None = None, reward_noise: float = 0.0, time_limit: int | None = None, **random: Any
     ) -> None:
@@ -145,7 +159,7 @@ class TabularEnv(ExactEnv):
 
 
 def bandit_env(reward_noise: float = 0.0, **random: Any) -> TabularEnv:
-    """A contextual bandit: a random MDP in which every step ends the episode."""
+    """Returns a contextual bandit: a random MDP in which every step ends the episode."""
     return TabularEnv(TabularMDP.random(termination=1.0, **random), reward_noise)
 
 
@@ -154,6 +168,7 @@ class LinearQuadratic:
     """s′ = A s + B a + process_std · N(0, I), with the reward −(state_cost · |s|² + action_cost · |a|²).
 
     The closed forms leave out the clipping of actions to ±`action_bound`, so keep policies well inside it.
+    A policy is a = `gain` s + `std` · N(0, I).
     """
 
     dynamics: np.ndarray = field(default_factory=lambda: np.array([[0.9, 0.2], [0.0, 0.8]]))
@@ -167,18 +182,22 @@ class LinearQuadratic:
     action_bound: float = 5.0
 
     def reward(self, state: np.ndarray, action: np.ndarray) -> Any:
+        """Returns the mean reward of one state and action, or of a batch."""
         return -self.state_cost * (state**2).sum(-1) - self.action_cost * (action**2).sum(-1)
 
     def mean_next(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
+        """Returns the mean next state, A s + B a."""
         return state @ self.dynamics.T + action @ self.control.T
 
     def cost_to_go(
         self, gain: np.ndarray, std: ArrayLike, gamma: float, horizon: int | None = None
     ) -> tuple[np.ndarray, float]:
-        """P and c in V^π(s) = −(sᵀ P s + c), with `horizon` steps left or with no limit."""
-        identity, closed = np.eye(len(self.dynamics)), self.dynamics + self.control @ gain
+        """Returns P and c in V^π(s) = −(sᵀ P s + c), with `horizon` steps left or with no limit."""
+        identity = np.eye(len(self.dynamics))
+        closed = self.dynamics + self.control @ gain
         variance = np.broadcast_to(np.square(std), len(gain))
-        cost, action_cost = self.state_cost * identity + self.action_cost * gain.T @ gain, self.action_cost * variance
+        cost = self.state_cost * identity + self.action_cost * gain.T @ gain
+        action_cost = self.action_cost * variance
         spread = self.process_std**2 * identity + (self.control * variance) @ self.control.T
         if horizon is None:
             if gamma >= 1 or gamma * np.abs(np.linalg.eigvals(closed)).max() ** 2 >= 1:
@@ -186,7 +205,8 @@ class LinearQuadratic:
             lyapunov = np.eye(identity.size) - gamma * np.kron(closed.T, closed.T)
             matrix = np.linalg.solve(lyapunov, cost.ravel()).reshape(cost.shape)
             return matrix, float(action_cost.sum() + gamma * np.trace(matrix @ spread)) / (1 - gamma)
-        matrix, constant = np.zeros_like(identity), 0.0
+        matrix = np.zeros_like(identity)
+        constant = 0.0
         for _ in range(horizon):
             constant = float(action_cost.sum() + gamma * (constant + np.trace(matrix @ spread)))
             matrix = cost + gamma * closed.T @ matrix @ closed
@@ -201,7 +221,7 @@ class LinearQuadratic:
         gamma: float,
         horizon: int | None = None,
     ) -> Any:
-        """Q^π of one pair or of a batch."""
+        """Returns Q^π of one state and action, or of a batch."""
         matrix, constant = self.cost_to_go(gain, std, gamma, None if horizon is None else horizon - 1)
         mean = self.mean_next(state, action)
         ahead = ((mean @ matrix) * mean).sum(-1) + self.process_std**2 * np.trace(matrix) + constant
@@ -210,19 +230,22 @@ class LinearQuadratic:
     def expected_return(
         self, gain: np.ndarray, std: ArrayLike, gamma: float = 1.0, horizon: int | None = None
     ) -> float:
-        """The mean discounted return of an episode that is cut after `horizon` steps."""
+        """Returns the mean discounted return of an episode that is cut after `horizon` steps."""
         matrix, constant = self.cost_to_go(gain, std, gamma, horizon)
         return -float(self.start_std**2 * np.trace(matrix) + constant)
 
 
 class LinearQuadraticEnv(ExactEnv):
+    """A `LinearQuadratic` system as a Gymnasium environment."""
+
     def __init__(
         self, system: LinearQuadratic | None = None, reward_noise: float = 0.0, time_limit: int | None = None
     ) -> None:
         """`reward_noise` is a standard deviation."""
         super().__init__(reward_noise, time_limit)
         self.system = system or LinearQuadratic()
-        (features, actions), bound = self.system.control.shape, self.system.action_bound
+        features, actions = self.system.control.shape
+        bound = self.system.action_bound
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (features,), np.float32)
         self.action_space = gym.spaces.Box(-bound, bound, (actions,), np.float32)
 

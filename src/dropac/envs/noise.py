@@ -8,7 +8,7 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, SupportsFloat
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -17,23 +17,28 @@ from dropac.checks import Finite, Fraction, NonNegative, checked
 from dropac.errors import InputError, did_you_mean
 from dropac.maths.streams import Purpose, stream
 
+if TYPE_CHECKING:
+    from dropac.data.logs.log import Log
+
 CLEAN_REWARD = "clean_reward"
 
 
-def as_reward(value: Any) -> float:
-    """The one number in a reward of any numeric type."""
+def as_reward(value: object, name: str = "reward") -> float:
+    """Returns the one number in `value`, which may have any numeric type. An error calls it `name`."""
     if isinstance(value, float):
         return float(value)
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise InputError(
-            f"The environment's reward must be one number, but it is {value!r} (shape {array.shape}). "
+            f"The environment's {name} must be one number, but it is {value!r} (shape {array.shape}). "
             "Reduce it to one in the environment or in a wrapper."
         )
     return float(array.item())
 
 
 class RewardNoise(gym.Wrapper, ABC):
+    """The base of the noise wrappers. A subclass implements `corrupt`."""
+
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self.rng = np.random.default_rng()
@@ -53,15 +58,17 @@ class RewardNoise(gym.Wrapper, ABC):
         return observation, observed, terminated, truncated, {CLEAN_REWARD: clean} | info
 
     @abstractmethod
-    def corrupt(self, reward: float, observation: Any) -> float: ...
+    def corrupt(self, reward: float, observation: Any) -> float:
+        """Returns the reward that the agent sees, given the clean `reward` and the next `observation`."""
 
 
 class GaussianNoise(RewardNoise):
-    """Adds independent Gaussian noise."""
+    """Adds independent Gaussian noise with the standard deviation `std` and the given `mean`."""
 
     def __init__(self, env: gym.Env, std: float, mean: float = 0.0) -> None:
         super().__init__(env)
-        self.std, self.mean = _level(std), checked("The noise's mean", mean, Finite)
+        self.std = _level(std)
+        self.mean = checked("The noise's mean", mean, Finite)
 
     def corrupt(self, reward: float, observation: Any) -> float:
         return reward + self.rng.normal(self.mean, self.std)
@@ -79,11 +86,12 @@ class HeavyTailedNoise(RewardNoise):
 
 
 class AutocorrelatedNoise(RewardNoise):
-    """Adds stationary first-order autoregressive noise, drawn afresh for each episode."""
+    """Adds AR(1) noise with the standard deviation `std` and the `correlation` between steps, new in each episode."""
 
     def __init__(self, env: gym.Env, std: float, correlation: float = 0.9) -> None:
         super().__init__(env)
-        self.std, self.correlation = _level(std), checked("The noise's correlation", correlation, Fraction)
+        self.std = _level(std)
+        self.correlation = checked("The noise's correlation", correlation, Fraction)
         self.current = 0.0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
@@ -109,7 +117,7 @@ class StateDependentNoise(RewardNoise):
 
 
 class UniformReplacement(RewardNoise):
-    """With some probability, replaces the reward by a uniform draw."""
+    """With the given `probability`, replaces the reward by a uniform draw between `low` and `high`."""
 
     def __init__(self, env: gym.Env, probability: float, low: float = -1.0, high: float = 1.0) -> None:
         super().__init__(env)
@@ -121,7 +129,7 @@ class UniformReplacement(RewardNoise):
 
 
 class SignFlip(RewardNoise):
-    """With some probability, negates the reward."""
+    """With the given `probability`, negates the reward."""
 
     def __init__(self, env: gym.Env, probability: float) -> None:
         super().__init__(env)
@@ -132,7 +140,7 @@ class SignFlip(RewardNoise):
 
 
 class RewardDropout(RewardNoise):
-    """With some probability, gives 0 in place of the reward."""
+    """With the given `probability`, gives 0 in place of the reward."""
 
     def __init__(self, env: gym.Env, probability: float) -> None:
         super().__init__(env)
@@ -153,33 +161,53 @@ KINDS: dict[str, Callable[..., RewardNoise]] = {
 }
 
 
+class Noise(NamedTuple):
+    """A noise option such as `gaussian:3`: its kind, and the arguments of that kind's wrapper."""
+
+    kind: str
+    levels: tuple[float, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Noise":
+        """Reads KIND:LEVEL, with any further arguments after more colons. Case and spaces do not matter."""
+        kind, *words = (word.strip() for word in text.lower().split(":"))
+        kind = kind.replace("_", "-")
+        if kind not in KINDS:
+            raise InputError(f"Unknown noise {kind!r}.{did_you_mean(kind, KINDS)} Kinds: {', '.join(KINDS)}.")
+        signature = inspect.signature(KINDS[kind])
+        try:
+            levels = tuple(map(float, words))
+            signature.bind(None, *levels)
+        except (TypeError, ValueError):
+            level, *optional = (name.upper() for name in list(signature.parameters)[1:])
+            usage = f"{kind}:{level}" + "".join(f"[:{name}]" for name in optional)
+            raise InputError(f"Cannot read the noise {text!r}. Write {usage}, such as {kind}:0.5.") from None
+        return cls(kind, levels)
+
+    def wrap(self, env: gym.Env) -> RewardNoise:
+        """Returns `env` with this noise on its rewards."""
+        return KINDS[self.kind](env, *self.levels)
+
+    def __str__(self) -> str:
+        return ":".join([self.kind, *(f"{level:.15g}" for level in self.levels)])
+
+
 def with_noise(env: gym.Env, noise: str | None) -> gym.Env:
-    """Wraps `env` as KIND:LEVEL says. Further numbers are the wrapper's further arguments."""
-    if noise is None:
-        return env
-    kind, *levels = noise.split(":")
-    if kind not in KINDS:
-        raise InputError(f"Unknown noise {kind!r}.{did_you_mean(kind, KINDS)} Kinds: {', '.join(KINDS)}.")
-    signature = inspect.signature(KINDS[kind])
-    try:
-        arguments = signature.bind(env, *map(float, levels))
-    except (TypeError, ValueError):
-        level, *optional = (name.upper() for name in list(signature.parameters)[1:])
-        usage = f"{kind}:{level}" + "".join(f"[:{name}]" for name in optional)
-        raise InputError(f"Cannot read the noise {noise!r}. Write {usage}, such as {kind}:0.5.") from None
-    return KINDS[kind](*arguments.args)
+    """Returns `env` with the noise that the option `noise` names, such as `gaussian:3`, or as it is for None."""
+    return env if noise is None else Noise.parse(noise).wrap(env)
 
 
-def corrupted_rewards(log: Any, noise: str, seed: int) -> np.ndarray:
-    """A log's rewards, as the wrapper for `noise` would have given them."""
-    stand_in: gym.Env = gym.Env()
-    stand_in.observation_space = gym.spaces.Box(-np.inf, np.inf, log.observations.shape[1:])
-    wrapper: Any = with_noise(stand_in, noise)
+def corrupted_rewards(log: "Log", noise: str, seed: int) -> np.ndarray:
+    """Returns the rewards of `log` as the wrapper for `noise` would have given them after a reset with `seed`."""
+    wrapper = Noise.parse(noise).wrap(gym.Env())
+    # A log builds its observations on demand, and they can be large.
+    observations = log.next_observations if isinstance(wrapper, StateDependentNoise) else np.empty((len(log), 0))
+    wrapper.observation_space = gym.spaces.Box(-np.inf, np.inf, observations.shape[1:])
     rewards = np.empty(len(log))
     for row, step in enumerate(log.steps):
         if step == 0:
             wrapper.reset(seed=None if row else seed)
-        rewards[row] = wrapper.corrupt(log.rewards[row], log.next_observations[row])
+        rewards[row] = wrapper.corrupt(log.rewards[row], observations[row])
     return rewards
 
 

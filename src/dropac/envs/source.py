@@ -1,14 +1,14 @@
-"""Where environments come from: an id, a function, or an instance that may be real hardware."""
+"""Opens environments from an id, a function, or an instance that may be real hardware."""
 
 import importlib
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -16,18 +16,38 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TimeLimit
 
 import dropac.envs.exact  # noqa: F401  (registers the dropac/ tasks)
+from dropac.envs import wrappers
 from dropac.envs.noise import with_noise
 from dropac.envs.stepping import PlainStepper, StableBaselinesStepper, Stepper, VectorStepper
+from dropac.envs.wrappers import AnyEnv
 from dropac.errors import InputError, missing_extra
 
+EnvSource: TypeAlias = str | Callable[..., AnyEnv] | AnyEnv
+"""A Gymnasium id, `module:Id`, a function that makes an environment, or the environment itself."""
+_Source = TypeVar("_Source")
 
-def is_instance(env: Any) -> bool:
-    return isinstance(env, gym.Env | VectorEnv) or hasattr(type(env), "step_wait")
+_MOST_ENVS = 10_000
+
+
+def is_instance(env: object) -> bool:
+    """Returns whether `env` is an environment, and not an id or a function that makes one."""
+    return isinstance(env, gym.Env | VectorEnv) or wrappers.is_vec_env(env)
+
+
+def resolved_id(env: _Source) -> _Source | str:
+    """Returns an id with its version: `CartPole` becomes `CartPole-v1`. Anything else is returned as it is."""
+    if not isinstance(env, str):
+        return env
+    module, separator, name = env.rpartition(":")
+    if module:
+        import_from_working_folder(module)
+    spec = _find_spec(name)
+    return env if spec is None else module + separator + spec.id
 
 
 def stored_id(env_id: str | None, option: str = "--env (in Python, env=)") -> str:
-    """The id that a file names, if making it imports nothing on the file's word."""
-    if env_id is None or ":" in env_id or not _registered(env_id):
+    """Returns the id that a file names. Refuses one that needs an import, and tells the user to give `option`."""
+    if env_id is None or ":" in env_id or _find_spec(env_id) is None:
         trained_on = "no environment with an id" if env_id is None else repr(env_id)
         raise InputError(
             f"The file names {trained_on}, and a saved file never causes an import. "
@@ -37,35 +57,49 @@ def stored_id(env_id: str | None, option: str = "--env (in Python, env=)") -> st
 
 
 @contextmanager
-def opened(env: Any, env_kwargs: dict[str, Any], noise: str | None, count: int = 1) -> Iterator[Stepper]:
-    """A stepper over `count` environments. It closes those that it made, and never an instance it was given."""
+def opened(env: EnvSource, env_kwargs: Mapping[str, object], noise: str | None, count: int = 1) -> Iterator[Stepper]:
+    """Yields a stepper over `count` environments. Closes those that it made, and never an instance it was given."""
     if env_kwargs and is_instance(env):
         raise InputError("env_kwargs needs an id or a function: an environment that exists is used as it is.")
-    with ExitStack() as made:
-        envs = [_closed_with(made, _make(env, env_kwargs), env) for _ in range(count)]
+    if count > _MOST_ENVS:
+        raise InputError(
+            f"n_envs must be at most {_MOST_ENVS:,}, not {count:,}: the copies are stepped one after another. "
+            "For more, give a vector environment that steps them together."
+        )
+    with ExitStack() as stack:
+        envs = [_close_if_made(stack, _make(env, env_kwargs), env) for _ in range(count)]
         if len({id(instance.unwrapped) for instance in envs}) < count:
             raise InputError("n_envs needs an id, or a function that makes a new environment each time.")
-        yield _stepper(envs, noise, None)
+        stepper = _stepper(envs, noise, None)
+        stepper.source = env
+        yield stepper
 
 
 @contextmanager
 def opened_for_evaluation(
-    env: Any,
-    env_kwargs: dict[str, Any],
+    env: EnvSource,
+    env_kwargs: Mapping[str, object],
     noise: str | None,
     time_limit: int | None,
     in_use: Stepper | None = None,
 ) -> Iterator[Stepper | None]:
-    """As `opened`. Yields None, touching nothing, if `env` turns out to be one that `in_use` is stepping."""
-    instance = _make(env, env_kwargs)
-    if in_use is not None and _cores(instance) & {core for other in in_use.envs for core in _cores(other)}:
+    """Yields a stepper over one environment, or None if using it would disturb the training stepper `in_use`."""
+    training_envs = [] if in_use is None else in_use.envs
+    if in_use is not None and env is in_use.source and wrappers.writes_files(training_envs[0]):
         yield None
         return
-    with ExitStack() as made:
-        yield _stepper([_closed_with(made, instance, env)], noise, time_limit)
+    instance = _make(env, env_kwargs)
+    if _layer_ids([instance]) & _layer_ids(training_envs):
+        yield None
+        return
+    with ExitStack() as stack:
+        _close_if_made(stack, instance, env)
+        stack.enter_context(wrappers.frozen_statistics(instance, next(iter(training_envs), None)))
+        yield _stepper([instance], noise, time_limit)
 
 
 def import_from_working_folder(module: str) -> ModuleType:
+    """Imports a module of the user's, which need not be installed."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
@@ -74,19 +108,18 @@ def import_from_working_folder(module: str) -> ModuleType:
         raise InputError(f"Cannot import {module!r}: {error}. Run from the folder that holds it.") from error
 
 
-def _closed_with(made: ExitStack, instance: Any, source: Any) -> Any:
+def _close_if_made(stack: ExitStack, instance: AnyEnv, source: EnvSource) -> AnyEnv:
     if instance is not source:
-        made.callback(instance.close)
+        stack.callback(instance.close)
     return instance
 
 
-def _cores(env: Any) -> set[int]:
-    """The identities of the environments under all wrappers."""
-    core = env.unwrapped
-    return {id(core), *(id(getattr(inner, "unwrapped", inner)) for inner in vars(core).get("envs", ()))}
+def _layer_ids(envs: list[AnyEnv]) -> set[int]:
+    return {id(layer) for env in envs for layer in wrappers.layers(env)}
 
 
-def _stepper(envs: list[Any], noise: str | None, time_limit: int | None) -> Stepper:
+def _stepper(envs: list[AnyEnv], noise: str | None, time_limit: int | None) -> Stepper:
+    wrappers.refuse_normalised_rewards(envs[0])
     if isinstance(envs[0], gym.Env):
         limited = envs if time_limit is None else [TimeLimit(env, time_limit) for env in envs]
         return PlainStepper([with_noise(env, noise) for env in limited])
@@ -98,35 +131,38 @@ def _stepper(envs: list[Any], noise: str | None, time_limit: int | None) -> Step
     return VectorStepper(envs[0]) if isinstance(envs[0], VectorEnv) else StableBaselinesStepper(envs[0])
 
 
-def _make(env: Any, env_kwargs: dict[str, Any]) -> Any:
+def _make(env: EnvSource, env_kwargs: Mapping[str, object]) -> AnyEnv:
     instance = env
-    if isinstance(env, str):
-        instance = _make_by_id(env, env_kwargs)
-    elif callable(env) and not is_instance(env):
-        instance = env(**env_kwargs)
+    with _no_mujoco_log_file():
+        if isinstance(env, str):
+            instance = _make_by_id(env, env_kwargs)
+        elif callable(env) and not is_instance(env):
+            instance = env(**env_kwargs)
     if not is_instance(instance):
         raise InputError(f"Expected a Gymnasium id, an environment or a function that makes one, but got {instance!r}.")
     return instance
 
 
-def _registered(name: str) -> list[EnvSpec]:
-    """The tasks that `name` stands for, with or without its version."""
-    return [spec for known, spec in gym.registry.items() if name in (known, known.removesuffix(f"-v{spec.version}"))]
+def _find_spec(name: str) -> EnvSpec | None:
+    """Returns the registered task that `gymnasium.make` chooses for `name`: with no version, the latest."""
+    versions = [spec for spec in gym.registry.values() if name in (spec.id, spec.id.removesuffix(f"-v{spec.version}"))]
+    return max(versions, key=lambda spec: spec.version or 0, default=None)
 
 
-def _make_by_id(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env:
+def _make_by_id(env_id: str, env_kwargs: Mapping[str, object]) -> AnyEnv:
     module, _, name = env_id.rpartition(":")
-    entry = getattr(import_from_working_folder(module), name, None) if module else None
+    factory = getattr(import_from_working_folder(module), name, None) if module else None
+    spec = _find_spec(name)
+    if spec is not None and "gymnasium.envs.mujoco" in str(spec.entry_point):
+        _log_mujoco_warnings()
     try:
-        if any("gymnasium.envs.mujoco" in str(spec.entry_point) for spec in _registered(name)):
-            _take_over_mujoco_warnings()
-        if callable(entry) and not _registered(name):
-            return entry(**env_kwargs)
+        if spec is None and callable(factory):
+            return factory(**env_kwargs)
         with warnings.catch_warnings():
             # Gymnasium warns of an old version just before it refuses it, in the same words.
             warnings.filterwarnings("ignore", ".*(is out of date|Using the latest versioned)")
             # dropac checks what an environment returns itself, and names the step.
-            return gym.make(name, **{"disable_env_checker": True} | env_kwargs)
+            return gym.make(name, **{"disable_env_checker": True, **env_kwargs})  # type: ignore[arg-type]
     except InputError:
         raise
     except Exception as error:
@@ -136,8 +172,23 @@ def _make_by_id(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env:
         ) from error
 
 
-def _take_over_mujoco_warnings() -> None:
-    """MuJoCo would print them, and leave MUJOCO_LOG.TXT in the working folder."""
+@contextmanager
+def _no_mujoco_log_file() -> Iterator[None]:
+    """Keeps MuJoCo from leaving its warnings in the working folder, and does not import it for other tasks."""
+    log_file = Path("MUJOCO_LOG.TXT")
+    existed = log_file.exists()
+    if "mujoco" in sys.modules:
+        _log_mujoco_warnings()
+    yield
+    # The user's function may have imported MuJoCo, and made it warn, before we could step in.
+    if "mujoco" in sys.modules:
+        _log_mujoco_warnings()
+        if not existed:
+            log_file.unlink(missing_ok=True)
+
+
+def _log_mujoco_warnings() -> None:
+    """Sends MuJoCo's warnings to Python's logging, unless the user handles them."""
     try:
         import mujoco
     except ImportError as error:

@@ -1,41 +1,72 @@
-"""One way to step plain environments, Gymnasium's vector environments and Stable-Baselines3's."""
+"""One interface for stepping plain environments, Gymnasium's vector environments and Stable-Baselines3's."""
 
+import math
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from dropac.envs import snapshot, wrappers
 from dropac.envs.noise import CLEAN_REWARD, as_reward
 from dropac.envs.spaces import describe
-from dropac.errors import InputError
+from dropac.envs.wrappers import AnyEnv
+from dropac.errors import InputError, TrainingError
 from dropac.inference.spaces import Spaces
+
+Observation = Any
+"""An array or a number, or a dict or tuple of observations."""
+Info = dict[str, Any]
+
+_ORIGINAL_REWARD = "reward_before_vec_normalize"
+_SUSPECT_ENDINGS = 3
 
 
 class Transition(NamedTuple):
+    """What one environment returned for one action."""
+
     next_features: np.ndarray
     """The true next observation, also where the environment has since been reset."""
     reward: float
+    """The reward to learn from."""
     clean_reward: float
+    """The reward without noise, for reports only. NaN if the environment does not know it."""
     terminated: bool
     truncated: bool
-    info: dict[str, Any]
+    info: Info
+
+    @property
+    def observed_reward(self) -> float:
+        """The reward with its noise, in the task's own units: as it was before `VecNormalize` scaled it."""
+        return self.info.get(_ORIGINAL_REWARD, self.reward)
 
 
 class Stepper(ABC):
-    """Steps `count` environments together and resets those whose episode ends."""
+    """Steps `count` environments together, and resets those whose episode ends."""
 
     features: np.ndarray
-    """[count, size]: what each environment shows now. It is replaced, never edited."""
-    observations: list[Any]
+    """[count, size]: what each environment shows now. The array is replaced, never edited."""
+    observations: list[Observation]
     """The same, as the environments gave it."""
+    last_actions: np.ndarray
+    source: object = None
+    """The id, function or instance that the environments came from."""
 
-    def __init__(self, envs: Sequence[Any], count: int, observation_space: Any, action_space: Any) -> None:
-        self.envs, self.count = list(envs), count
-        self.observation_space, self.action_space = observation_space, action_space
-        self.own_spaces = self.spaces = describe(observation_space, action_space)
+    def __init__(
+        self, envs: Sequence[AnyEnv], count: int, observation_space: gym.Space, action_space: gym.Space
+    ) -> None:
+        self.envs = list(envs)
+        self.count = count
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.own_spaces = describe(observation_space, action_space)
+        self.continue_episodes: bool | None = None
+        """The user's choice for `can_continue`. True takes their word that the environments hide no change."""
+        self._paused_at: list[int] | None = None
         self.serve(self.own_spaces)
 
     def serve(self, spaces: Spaces) -> None:
@@ -48,43 +79,61 @@ class Stepper(ABC):
         self._read = self.own_spaces.observations.flatten
 
     @abstractmethod
-    def reset(self, seed: int) -> None: ...
+    def reset(self, seed: int) -> None:
+        """Starts a new episode in every environment."""
 
     @abstractmethod
     def step(self, actions: np.ndarray) -> Sequence[Transition | None]:
-        """A transition for each environment, or None for one that spent this step on a reset."""
+        """Returns a transition for each environment, or None for one that spent this step on a reset."""
 
-    def show(self, observations: Sequence[Any]) -> None:
+    def show(self, observations: Sequence[Observation]) -> None:
+        """Sets the current observations and their features."""
         self.observations = list(observations)
         self.features = np.array([self._encode(observation) for observation in observations])
 
-    def _encode(self, observation: Any) -> np.ndarray:
+    def pause(self) -> None:
+        """Notes the state in which the environments are left, for `can_continue`."""
+        self._paused_at = [snapshot.fingerprint(env) for env in self.envs]
+
+    def can_continue(self) -> bool:
+        """Returns whether the environments are known to be as `pause` left them, so that their episodes can go on."""
+        # A robot moves on while training is paused, and nothing in its Python object shows it.
+        trusted = self.continue_episodes
+        if trusted is None:
+            trusted = all(map(snapshot.can_restore, self.envs))
+        return trusted and self._paused_at == [snapshot.fingerprint(env) for env in self.envs]
+
+    def _encode(self, observation: Observation) -> np.ndarray:
         features = self._read(observation)
         if features.ndim != 1:
             raise InputError(f"The environment's observation does not fit its space, {self.observation_space}.")
         return features
 
     def _transition(
-        self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]
+        self, observation: Observation, reward: object, terminated: object, truncated: object, info: Info | None
     ) -> Transition:
-        observed, info = as_reward(reward), info or {}
-        clean = as_reward(info.get(CLEAN_REWARD, observed))
-        return Transition(self._encode(observation), observed, clean, bool(terminated), bool(truncated), info)
+        paid = as_reward(reward)
+        info = info or {}
+        clean = _clean_reward(info[CLEAN_REWARD]) if CLEAN_REWARD in info else info.get(_ORIGINAL_REWARD, paid)
+        return Transition(self._encode(observation), paid, clean, bool(terminated), bool(truncated), info)
 
 
 class PlainStepper(Stepper):
+    """Steps ordinary Gymnasium environments one after another."""
+
     def __init__(self, envs: Sequence[gym.Env]) -> None:
-        spaces = (getattr(envs[0], name, None) for name in ("observation_space", "action_space"))
-        super().__init__(envs, len(envs), *spaces)
+        if not (hasattr(envs[0], "observation_space") and hasattr(envs[0], "action_space")):
+            raise InputError("The environment must set observation_space and action_space in its constructor.")
+        super().__init__(envs, len(envs), envs[0].observation_space, envs[0].action_space)
 
     def reset(self, seed: int) -> None:
-        results = [env.reset(seed=seed + index) for index, env in enumerate(self.envs)]
-        if not all(isinstance(result, tuple) and len(result) == 2 for result in results):
-            raise InputError("The environment's reset must return (observation, info).")
-        self.show([observation for observation, _ in results])
+        self.show([_first_observation(env, seed + index) for index, env in enumerate(self.envs)])
 
     def step(self, actions: np.ndarray) -> Sequence[Transition | None]:
-        transitions, observations, features = [], [], []
+        self.last_actions = actions
+        transitions = []
+        observations = []
+        features = []
         for index, env in enumerate(self.envs):
             result = env.step(actions[index] if self.spaces.actions.discrete else actions[index, ...])
             if len(result) != 5:
@@ -96,63 +145,157 @@ class PlainStepper(Stepper):
             ended = transition.terminated or transition.truncated
             observations.append(env.reset()[0] if ended else result[0])
             features.append(self._encode(observations[-1]) if ended else transition.next_features)
-        self.observations, self.features = observations, np.array(features)
+        self.observations = observations
+        self.features = np.array(features)
         return transitions
 
 
-class VectorStepper(Stepper):
-    def __init__(self, env: VectorEnv) -> None:
-        super().__init__([env], env.num_envs, env.single_observation_space, env.single_action_space)
+class _BatchStepper(Stepper):
+    """Steps one environment that holds several, in this process or in workers."""
+
+    def __init__(self, env: AnyEnv, observation_space: gym.Space, action_space: gym.Space) -> None:
+        super().__init__([env], env.num_envs, observation_space, action_space)
         self.env = env
+        self._uses_workers = wrappers.uses_workers(env)
+        self._core = env.unwrapped
+        inner_envs = self._core.envs if type(self._core).__name__ in ("SyncVectorEnv", "DummyVecEnv") else []
+        self._copying = [wrappers.CopyLastObservation(inner) for inner in inner_envs]
+        self._suspect_endings: int | None = 0 if self._uses_workers else None
+        """Endings that looked overwritten; None once it is known that the environments do not overwrite them."""
+
+    def _step_batch(self, actions: np.ndarray) -> tuple[Any, ...]:
+        self.last_actions = actions
+        if not self._copying:
+            with self._naming_dead_workers():
+                return self.env.step(actions)
+        # A vector that resets in the same step keeps the last observation without copying it.
+        own_envs = self._core.envs
+        self._core.envs = self._copying
+        try:
+            return self.env.step(actions)
+        finally:
+            self._core.envs = own_envs
+
+    @contextmanager
+    def _naming_dead_workers(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError) as error:
+            if not self._uses_workers:
+                raise
+            raise TrainingError(
+                f"A worker process of the vector environment has died ({type(error).__name__}). It crashed or ran "
+                "out of memory. To see the cause, step the environments in this process, with SyncVectorEnv or "
+                "DummyVecEnv."
+            ) from error
+
+    def _advance(self, observations: list[Observation], transitions: Sequence[Transition | None]) -> None:
+        """Shows the new observations. Refuses workers in which a reset overwrites an episode's last observation."""
+        before = self.features
+        self.show(observations)
+        for previous, transition, first in zip(before, transitions, self.features, strict=True):
+            if self._suspect_endings is None or transition is None or not transition.truncated:
+                continue
+            if not np.array_equal(transition.next_features, first):
+                self._suspect_endings = None
+            elif not np.array_equal(previous, first):
+                self._suspect_endings += 1
+        if (self._suspect_endings or 0) >= _SUSPECT_ENDINGS:
+            raise InputError(
+                "Each episode's last observation is the next episode's first, so the environment seems to reuse its "
+                "observation array. Return a copy from step, or use SyncVectorEnv or DummyVecEnv."
+            )
+
+
+class VectorStepper(_BatchStepper):
+    """Steps a Gymnasium vector environment, in any autoreset mode."""
+
+    def __init__(self, env: VectorEnv) -> None:
+        super().__init__(env, env.single_observation_space, env.single_action_space)
         # Gymnasium's own vector environments share their metadata with every other of the same task.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
         self.resetting = np.zeros(self.count, bool)
+        """Which environments will spend the next step on a reset."""
+        if self.mode is not AutoresetMode.SAME_STEP:
+            self._suspect_endings = None
 
     def reset(self, seed: int) -> None:
         self.resetting = np.zeros(self.count, bool)
-        self.show(_unbatched(self.env.reset(seed=seed)[0], self.count))
+        with self._naming_dead_workers():
+            self.show(_unbatch(_first_observation(self.env, seed), self.count))
 
     def step(self, actions: np.ndarray) -> Sequence[Transition | None]:
-        batch, rewards, terminated, truncated, info = self.env.step(actions)
-        observations, ended = _unbatched(batch, self.count), np.logical_or(terminated, truncated)
+        batch, rewards, terminated, truncated, infos = self._step_batch(actions)
+        observations = _unbatch(batch, self.count)
+        ended = np.logical_or(terminated, truncated)
         transitions: list[Transition | None] = []
         for i, observation in enumerate(observations):
-            own_info = _info_of(info, i)
+            info = infos[i] if isinstance(infos, list) else _info_of(infos, i)
             if ended[i] and self.mode is AutoresetMode.SAME_STEP:
-                observation, own_info = info["final_obs"][i], own_info.get("final_info", {})
-            transition = self._transition(observation, rewards[i], terminated[i], truncated[i], own_info)
+                observation = info["final_obs"] if isinstance(infos, list) else infos["final_obs"][i]
+                info = info.get("final_info", {})
+            transition = self._transition(observation, rewards[i], terminated[i], truncated[i], info)
             transitions.append(None if self.resetting[i] else transition)
         if self.mode is AutoresetMode.NEXT_STEP:
             self.resetting = ended
         elif self.mode is AutoresetMode.DISABLED and ended.any():
-            observations = _unbatched(self.env.reset(options={"reset_mask": ended})[0], self.count)
-        self.show(observations)
+            observations = _unbatch(self.env.reset(options={"reset_mask": ended})[0], self.count)
+        self._advance(observations, transitions)
         return transitions
 
 
-class StableBaselinesStepper(Stepper):
-    def __init__(self, env: Any) -> None:
-        super().__init__([env], env.num_envs, env.observation_space, env.action_space)
-        self.env = env
+class StableBaselinesStepper(_BatchStepper):
+    """Steps a `VecEnv` of Stable-Baselines3."""
+
+    def __init__(self, env: AnyEnv) -> None:
+        super().__init__(env, env.observation_space, env.action_space)
+        self._normaliser = wrappers.find_vec_normalize(env)
 
     def reset(self, seed: int) -> None:
         self.env.seed(seed)
-        self.show(_unbatched(self.env.reset(), self.count))
+        with self._naming_dead_workers():
+            self.show(_unbatch(self.env.reset(), self.count))
 
     def step(self, actions: np.ndarray) -> Sequence[Transition | None]:
-        batch, rewards, dones, infos = self.env.step(actions)
-        self.show(_unbatched(batch, self.count))
+        batch, rewards, dones, infos = self._step_batch(actions)
+        observations = _unbatch(batch, self.count)
+        if self._normaliser is not None:
+            originals = self._normaliser.get_original_reward().tolist()
+            infos = [info | {_ORIGINAL_REWARD: reward} for info, reward in zip(infos, originals, strict=True)]
         transitions = []
-        for observation, reward, done, info in zip(self.observations, rewards, dones, infos, strict=True):
+        for observation, reward, done, info in zip(observations, rewards, dones, infos, strict=True):
             last = info["terminal_observation"] if done else observation
             truncated = done and info.get("TimeLimit.truncated", False)
             transitions.append(self._transition(last, reward, done and not truncated, truncated, info))
+        self._advance(observations, transitions)
         return transitions
 
 
-def _unbatched(batch: Any, count: int) -> list[Any]:
-    def item(node: Any, index: int) -> Any:
+def _first_observation(env: gym.Env | VectorEnv, seed: int) -> Observation:
+    """Resets `env`. Refuses one that has the interface of the old Gym library."""
+    remedy = "Write it as reset(self, *, seed=None, options=None), or wrap an old Gym environment with Shimmy."
+    try:
+        result = env.reset(seed=seed)
+    except TypeError as error:
+        if "reset() got an unexpected keyword" not in str(error):
+            raise
+        raise InputError(f"The environment's reset must take seed and options. {remedy}") from error
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | list | None)):
+        raise InputError(f"The environment's reset must return (observation, info). {remedy}")
+    return result[0]
+
+
+def _clean_reward(value: object) -> float:
+    clean = as_reward(value, f"info[{CLEAN_REWARD!r}]")
+    if math.isfinite(clean):
+        return clean
+    warnings.warn(f"info[{CLEAN_REWARD!r}] is not finite, so that episode's clean return is unknown.", stacklevel=1)
+    return math.nan
+
+
+def _unbatch(batch: Observation, count: int) -> list[Observation]:
+    def item(node: Observation, index: int) -> Observation:
         if isinstance(node, dict):
             return {key: item(child, index) for key, child in node.items()}
         return tuple(item(child, index) for child in node) if isinstance(node, tuple) else node[index]
@@ -160,10 +303,10 @@ def _unbatched(batch: Any, count: int) -> list[Any]:
     return [item(batch, index) for index in range(count)]
 
 
-def _info_of(info: dict[str, Any], index: int) -> dict[str, Any]:
-    """One environment's share of a vector info, in which `_key` marks those that gave `key`."""
+def _info_of(infos: Info, index: int) -> Info:
+    """Returns one environment's share of a vector's info, in which `_key` marks the environments that gave `key`."""
     return {
         key: _info_of(value, index) if isinstance(value, dict) else value[index]
-        for key, value in info.items()
-        if f"_{key}" in info and info[f"_{key}"][index]
+        for key, value in infos.items()
+        if f"_{key}" in infos and infos[f"_{key}"][index]
     }
