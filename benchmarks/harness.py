@@ -1,19 +1,22 @@
 """What the benchmarks share: cores, intervals, peers in environments of their own, and policies to log from."""
 
 import json
+import multiprocessing
+import operator
 import os
 import platform
 import subprocess
 import sys
 import time
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 import dropac
-from dropac.executors.processes import run_jobs, usable_cores
+from dropac.executors.processes import claim_free_core
 from dropac.maths.intervals import mean_interval
+from dropac.resources import core_count
 
 COMMAND = (sys.executable, "-m", "dropac")
 HERE = Path(__file__).resolve().parent
@@ -26,14 +29,8 @@ LOGGING_SAC |= {"reward_unit": 1, "policy_tau": 1, "action_entropy": -0.5, "lear
 
 def across_cores(calls):
     """The results of picklable calls that take no arguments, one process a core."""
-    results = run_jobs([partial(_call, call) for call in calls], lambda _: None)
-    for fault in (result for result in results if isinstance(result, Exception)):
-        raise fault
-    return results
-
-
-def _call(call, report):
-    return call()
+    with ProcessPoolExecutor(core_count(), multiprocessing.get_context("spawn"), claim_free_core) as pool:
+        return list(pool.map(operator.call, calls))
 
 
 def interval(values, digits=0):
@@ -66,7 +63,7 @@ def wall_seconds(line, folder, cores=None, **variables):
 def hardware():
     cpuinfo = Path("/proc/cpuinfo")
     names = [line for line in cpuinfo.read_text().splitlines() if "model name" in line] if cpuinfo.exists() else []
-    return f"{len(usable_cores())} cores of {names[0].split(': ')[1] if names else platform.processor()}"
+    return f"{core_count()} cores of {names[0].split(': ')[1] if names else platform.processor()}"
 
 
 def print_table(header, rows):

@@ -7,6 +7,7 @@ python benchmarks/scaling.py learner population    # these need a GPU
 import argparse
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,8 @@ from harness import hardware, print_table, ratio, steps_a_second, wall_seconds
 
 import dropac
 from dropac.config import Config
-from dropac.executors.local import finish_all, placement
-from dropac.executors.processes import usable_cores
+from dropac.executors import local_executor
+from dropac.resources import allowed_cores
 from dropac.runs.folder import Manifest, RunFolder
 from dropac.runs.jobs import Job
 
@@ -23,47 +24,53 @@ TASKS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
 
 
 def cores(arguments):
-    """Whole processes, after one that fills the compilation cache."""
+    """Times whole processes, after a first one that fills the compilation cache."""
 
     def speed(count, steps=arguments.steps):
         line = f"train Hopper-v5 --device cpu --steps {steps} --seeds {' '.join(map(str, range(count)))}"
         with tempfile.TemporaryDirectory() as folder:
-            return count * steps / wall_seconds(line, folder, cores=usable_cores()[:count])
+            return count * steps / wall_seconds(line, folder, cores=allowed_cores()[:count])
 
     speed(1, 2100)
     one, two = np.transpose([(speed(1), speed(2)) for _ in range(arguments.repeats)])
-    yield "two seeds on two cores against one on one, steps a second", ratio(two, one), "1.8×"
+    yield "two seeds on two cores against one on one, steps a second", ratio(two, one)
 
 
 def learner(arguments):
+    """Times one learner on the GPU."""
     agent = dropac.SAC("Hopper-v5", preset="textbook", device="cuda").learn(500)
     speeds = [steps_a_second(agent, 3200) for _ in range(arguments.repeats)]
     measured = f"{np.median(speeds):.0f} ({min(speeds):.0f} to {max(speeds):.0f})"
-    yield "one textbook SAC learner on Hopper, steps a second", measured, "1,500"
+    yield "one textbook SAC learner on Hopper, steps a second", measured
 
 
 def population(arguments):
-    """Default learners, spread over the tasks. The steady rate is from when all are past warm-up until one ends."""
-    steps, config = np.zeros(arguments.members), {"device": "cuda", "eval_every": 0}
+    """Times many default learners on the GPU. The rate is from the end of all warm-ups until the first run ends."""
+    steps = np.zeros(arguments.members)
+    config = Config.from_options({"device": "cuda", "eval_every": 0})
     steady = []
 
     def note(index, record):
         steps[index] = record["step"]
-        if steps.min() > Config.learning_starts + 500 and steps.max() < arguments.steps:
+        if steps.min() > config.learning_starts + 500 and steps.max() < arguments.steps:
             steady.append((time.perf_counter(), steps.sum()))
 
     with tempfile.TemporaryDirectory() as folder:
-        started, jobs = time.perf_counter(), []
+        started = time.perf_counter()
+        jobs = []
         for seed in range(arguments.members):
             jobs.append(Job(RunFolder(Path(folder, str(seed))), arguments.steps, final_episodes=1, curve=False))
             task = arguments.tasks[seed % len(arguments.tasks)]
-            jobs[-1].folder.create(Manifest(Config(seed=seed, **config), task, arguments.steps))
-        for fault in (outcome for outcome in finish_all(jobs, note) if isinstance(outcome, Exception)):
-            raise fault
-        whole, name = time.perf_counter() - started, f"{arguments.members} default learners {placement(jobs)}"
+            jobs[-1].folder.create(Manifest(replace(config, seed=seed), task, arguments.steps))
+        executor = local_executor(jobs, ["cuda"] * len(jobs))
+        for outcome in executor.run(note):
+            if isinstance(outcome, Exception):
+                raise outcome
+        whole = time.perf_counter() - started
+    name = f"{arguments.members} default learners {executor.description}"
     seconds, taken = np.subtract(steady[-1], steady[0])
-    yield f"{name}, steps a second in all", f"{taken / seconds:.0f} over {seconds:.0f} s", "60,000"
-    yield f"the whole of {arguments.steps:,} steps each, with start-up and saving", f"{whole:.0f} s", ""
+    yield f"{name}, steps a second in all", f"{taken / seconds:.0f} over {seconds:.0f} s"
+    yield f"the whole of {arguments.steps:,} steps each, with start-up and saving", f"{whole:.0f} s"
 
 
 def main():
@@ -77,7 +84,7 @@ def main():
     arguments = parser.parse_args()
     print(hardware())
     for name in arguments.parts:
-        print_table((name, "measured", "target"), list(parts[name](arguments)))
+        print_table((name, "measured"), list(parts[name](arguments)))
 
 
 if __name__ == "__main__":

@@ -52,10 +52,10 @@ def step_of(checkpoint):
 
 def refusal(address):
     from dropac.errors import InputError
-    from dropac.studies.cluster import connected
+    from dropac.executors.ray import connect
 
     try:
-        with connected(address):
+        with connect(address):
             return ""
     except InputError as error:
         return str(error)
@@ -63,9 +63,9 @@ def refusal(address):
 
 def main(root):
     only_loopback()
-    from dropac.studies.cluster import connected
+    from dropac.executors.ray import connect
 
-    with connected("local") as ray:
+    with connect("local") as ray:
         address = ray.get_runtime_context().gcs_address
         study = start_study(root, address)
         try:

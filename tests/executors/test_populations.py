@@ -1,40 +1,28 @@
 """The vectorised path, which a GPU would take, on the CPU."""
 
-import multiprocessing
 import os
 import signal
-from functools import partial
 
 import jax
 import numpy as np
-import psutil
 import pytest
 from probes import TINY
+from workers import job
 
 import dropac
 from dropac.config import Config
 from dropac.data.replay import RowLayout
-from dropac.errors import TrainingError
-from dropac.executors import gpu
-from dropac.executors.processes import run_jobs
-from dropac.learner.population import program_of
-from dropac.runs.folder import Manifest, RunFolder
+from dropac.executors import populations
+from dropac.executors.populations import PopulationExecutor, by_program, find_members
+from dropac.executors.remote_learner import PopulationServer
+from dropac.learner.population import Population, program_of
 from dropac.runs.jobs import Job, finish
-from dropac.runs.session import UserObjects
 
-PENDULUM = "Pendulum-v1"
-
-
-def job(path, env=PENDULUM, steps=400, **options):
-    folder, quick = RunFolder(path), {"eval_every": 0, "log_every": 100}
-    folder.create(Manifest(Config.from_options(TINY | quick | options, "CartPole" in env), env, steps))
-    return Job(folder, steps, UserObjects(env), final_episodes=1, curve=False)
+CPU = jax.devices("cpu")[0]
 
 
-def as_populations(jobs, on_progress=lambda message: None):
-    members = gpu.members_among(dict(enumerate(jobs)))
-    outcomes = gpu.finish_members(members, jax.devices("cpu")[0], on_progress)
-    return [outcomes.get(number) for number in range(len(jobs))], members
+def as_populations(jobs, on_progress=lambda index, record: None):
+    return PopulationExecutor(jobs, CPU, range(len(jobs))).run(on_progress)
 
 
 def distance(first, second):
@@ -54,8 +42,8 @@ def test_each_member_learns_what_it_would_alone(tmp_path):
         {"env": "CartPole-v1", "rounds": 8, "round_length": 2, "kl_weight": 0.3},
     ]
     jobs = [job(tmp_path / f"member-{number}", **case) for number, case in enumerate(cases)]
-    outcomes, members = as_populations(jobs)
-    assert [len(group) for group in gpu.grouped(members)] == [3, 2, 2]
+    outcomes = as_populations(jobs)
+    assert [len(group) for group in by_program(find_members(jobs, range(7)))] == [3, 2, 2]
     assert [outcome["steps"] for outcome in outcomes] == [each.goal for each in jobs]
     for number in (1, 2, 4, 6):
         alone = job(tmp_path / f"alone-{number}", **cases[number])
@@ -69,7 +57,7 @@ def test_members_resume_alone_and_together_and_one_fault_stays_its_own(tmp_path)
     finish(short, lambda record: True)
     others = [job(tmp_path / "wild", learning_rate=1e30), job(tmp_path / "broken", "probes:Breaking-v0")]
     unborn = job(tmp_path / "unborn", "probes:Breaking-v0", learning_starts=300)
-    outcomes, _ = as_populations([Job(short.folder, 350, short.code, curve=False), *others, unborn])
+    outcomes = as_populations([Job(short.folder, 350, short.code, curve=False), *others, unborn])
     assert outcomes[0]["steps"] == 350
     assert "diverged" in str(outcomes[1]) and all("step 137" in str(outcome) for outcome in outcomes[2:])
     with dropac.resume(short.folder.path) as agent:
@@ -78,12 +66,12 @@ def test_members_resume_alone_and_together_and_one_fault_stays_its_own(tmp_path)
 
 
 def test_a_signal_saves_every_member_and_later_waves_wait(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu, "_MOST_A_CORE", 2)
-    monkeypatch.setattr(gpu, "_stepping_cores", lambda: 1)
+    monkeypatch.setattr(populations, "_MAX_MEMBERS_PER_WORKER", 2)
+    monkeypatch.setattr(populations, "_stepping_cores", lambda: 1)
     jobs, sent = [job(tmp_path / str(seed), steps=50_000, seed=seed) for seed in range(3)], []
 
-    def interrupt(message):
-        if message[1]["step"] > 150 and not sent:
+    def interrupt(index, record):
+        if record["step"] > 150 and not sent:
             sent.append(os.kill(os.getpid(), signal.SIGINT))
 
     with pytest.raises(KeyboardInterrupt):
@@ -100,30 +88,16 @@ def test_only_settings_that_shape_the_program_divide_a_population():
     assert len({program(), program(target="td"), program(hidden=(8,)), program(target_entropy=-1.0)}) == 4
 
 
-def own_id(report):
-    return os.getpid()
+def test_a_member_that_kills_its_worker_costs_the_others_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(populations, "_stepping_cores", lambda: 1)
+    crashing = job(tmp_path / "crashing", "workers:Crashing-v0", steps=100, env_kwargs={"folder": str(tmp_path)})
+    with pytest.warns(UserWarning, match="died") as caught:
+        outcomes = as_populations([crashing, job(tmp_path / "sound", steps=100)])
+    assert [outcome["steps"] for outcome in outcomes] == [100, 100]
+    assert sum("died" in str(warning.message) for warning in caught) == 2
 
 
-def killed(report):
-    psutil.Process().kill()
-
-
-def test_a_process_that_dies_costs_only_its_own_job():
-    results = run_jobs([killed, killed, own_id, own_id], lambda message: None)
-    assert [type(result) for result in results] == [TrainingError, TrainingError, int, int]
-
-
-def killed_with_a_child_alive(child_file, report):
-    child = multiprocessing.get_context("fork").Process(target=signal.pause)
-    child.start()
-    child_file.write_text(str(child.pid))
-    killed(report)
-
-
-def test_a_death_is_noticed_while_a_forked_child_holds_the_pipe(tmp_path):
-    """As the processes of Gymnasium's asynchronous vector environment do."""
-    try:
-        (result,) = run_jobs([partial(killed_with_a_child_alive, tmp_path / "child")], lambda message: None)
-    finally:
-        psutil.Process(int((tmp_path / "child").read_text())).kill()
-    assert isinstance(result, TrainingError) and "died" in str(result)
+def test_the_server_does_not_wait_for_a_member_whose_pipe_stays_open():
+    server = PopulationServer(Population([Config.from_options(TINY)], RowLayout(3, 1), 10, CPU), [7], 10)
+    server.remove(7)
+    assert server._gather_requests() == {}

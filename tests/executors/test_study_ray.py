@@ -10,7 +10,7 @@ from probes import TINY_FLAGS, same_weights
 
 import dropac
 from dropac.errors import TrainingError
-from dropac.executors.file_sync import Packer, unpack_run
+from dropac.executors.ray_worker import ChangeTracker, write_run_files
 
 HERE = Path(__file__).parent
 NAMESPACE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
@@ -55,6 +55,7 @@ class Mine(gym.Wrapper):
     def step(self, action):
         self.steps += 1
         if self.breaks:
+            os.write(1, b"printed from C\\n")
             raise ValueError("the arm fell off")
         if self.signals and "dropac.executors.ray_worker" in sys.modules and "dropac.cli.main" not in sys.modules:
             with (self.signals / f"steps-{os.getpid()}").open("a") as file:
@@ -104,19 +105,19 @@ def test_a_killed_worker_is_replaced_and_its_run_comes_home_unchanged(cli, tmp_p
 
 @pytest.mark.parametrize("name", ["../x", "/tmp/x", "tensorboard/../../x", "tensorboard/events./../../x", "evil.py"])
 def test_only_a_run_s_own_files_are_taken_from_a_worker(tmp_path, name):
-    with pytest.raises(TrainingError, match="no file of a run"):
-        unpack_run({"summary.json": b"{}", name: b""}, tmp_path / "run")
+    with pytest.raises(TrainingError, match="not a file of a run"):
+        write_run_files({"summary.json": b"{}", name: b""}, tmp_path / "run")
     assert not list(tmp_path.iterdir())
 
 
 def test_only_what_changed_travels(tmp_path):
     files = {"metrics.jsonl": b"1", "config.json": b"{}", "tensorboard/events.out.1.host": b"2"}
-    unpack_run(files, tmp_path)
+    write_run_files(files, tmp_path)
     (tmp_path / ".lock").touch()
-    packer = Packer(tmp_path)
-    assert packer.pack() == files
+    tracker = ChangeTracker(tmp_path)
+    assert tracker.changed_files() == files
     (tmp_path / "metrics.jsonl").write_bytes(b"12")
-    assert packer.pack() == {"metrics.jsonl": b"12"} and packer.pack() == {}
+    assert tracker.changed_files() == {"metrics.jsonl": b"12"} and tracker.changed_files() == {}
 
 
 def test_without_ray_the_extra_is_named(cli, monkeypatch):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from dropac.studies.estimate import duration_in_words, seconds_on_cpu, seconds_on_gpu
+from dropac.studies.execute import duration_in_words, seconds_on_cpu, seconds_on_gpu
 from dropac.studies.naming import folder_names
 from dropac.studies.plan import Plan
 from dropac.studies.spelling import read_assignments

@@ -1,7 +1,7 @@
 """`dropac study`."""
 
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -17,7 +17,7 @@ from dropac.studies.naming import safe
 from dropac.studies.spelling import read_assignments
 
 if TYPE_CHECKING:
-    from dropac.studies.execute import Place
+    from dropac.executors.executor import Executor
     from dropac.studies.plan import Plan, Run
 
 
@@ -51,15 +51,19 @@ class Study:
     def run(self, arguments: list[str]) -> None:
         plans = self._plans()
         pending = [run for plan in plans for run in plan.runs if run.state != "finished"]
-        with ExitStack() as stack:
-            place = self._place(pending, stack) if pending else None
-            result = {"place": place and place.words, "estimated_seconds": round(place.seconds) if place else 0}
+
+        from dropac.studies.execute import estimate_seconds, open_executor
+
+        with open_executor(pending, self.ray) if pending else nullcontext() as executor:
+            place = executor and executor.description
+            seconds = estimate_seconds(pending, executor) if executor else 0
+            result = {"place": place, "estimated_seconds": round(seconds)}
             if self.plan:
                 studies = [_described(plan, {}) for plan in plans]
-                print_result(result | {"studies": studies}, plan_in_words(plans, place), self.json)
+                print_result(result | {"studies": studies}, plan_in_words(plans, place, seconds), self.json)
                 return
-            say("\n".join(plan_in_words(plans, place)))
-            outcomes = _outcomes(pending, place) if place else {}
+            say("\n".join(plan_in_words(plans, place, seconds)))
+            outcomes = _outcomes(pending, executor) if executor else {}
         studies = [_described(plan, outcomes) for plan in plans]
         failed = [run for study in studies for run in study["runs"] if run["state"] == "failed"]
         for run in failed:
@@ -92,21 +96,12 @@ class Study:
             return Path(study.out or Path("runs", safe(study.name)))
         return self.out if len(self.studies) == 1 else self.out / safe(study.name)
 
-    def _place(self, runs: "list[Run]", stack: ExitStack) -> "Place":
-        if self.ray is None:
-            from dropac.studies.execute import this_machine
 
-            return this_machine(runs)
-        from dropac.studies.cluster import ray_cluster
-
-        return stack.enter_context(ray_cluster(self.ray, runs))
-
-
-def _outcomes(runs: "list[Run]", place: "Place") -> dict[Path, Any]:
+def _outcomes(runs: "list[Run]", executor: "Executor") -> dict[Path, Any]:
     from dropac.studies.execute import execute
 
     try:
-        return {run.job.folder.path: outcome for run, outcome in zip(runs, execute(runs, place), strict=True)}
+        return {run.job.folder.path: outcome for run, outcome in zip(runs, execute(runs, executor), strict=True)}
     except (KeyboardInterrupt, SystemExit):
         say("Stopped. The same command goes on from here.")
         raise

@@ -7,18 +7,17 @@ from typing import TYPE_CHECKING, Any
 from dropac.studies.naming import in_words
 
 if TYPE_CHECKING:
-    from dropac.studies.execute import Place
     from dropac.studies.plan import Plan
 
 
-def plan_in_words(plans: "Sequence[Plan]", place: "Place | None") -> list[str]:
-    from dropac.studies.estimate import duration_in_words
+def plan_in_words(plans: "Sequence[Plan]", place: str | None, seconds: float) -> list[str]:
+    from dropac.studies.execute import duration_in_words
 
     lines = [line for plan in plans for line in _one_plan(plan)]
     if place is None:
         return [*lines, "Nothing is left to train."]
     steps = sum(run.steps_left for plan in plans for run in plan.runs)
-    return [*lines, f"{steps:,} steps to train {place.words}. A rough estimate: {duration_in_words(place.seconds)}."]
+    return [*lines, f"{steps:,} steps to train {place}. A rough estimate: {duration_in_words(seconds)}."]
 
 
 def result_in_words(studies: Sequence[dict[str, Any]], sharded: bool) -> list[str]:

@@ -1,160 +1,198 @@
-"""Runs several jobs at once, each process pinned to a core of its own."""
+"""Trains jobs in processes of this machine, one for each core.
+
+The pools of loky and Pebble do not fit. Neither carries progress or lets a task save before it stops. In loky one death
+ends every task, and Pebble's workers are daemons, in which a vector environment cannot start its own processes.
+"""
 
 import multiprocessing
 import os
 import signal
-import sys
+import tempfile
 import threading
-import traceback
-import warnings
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from ctypes import c_bool
+from functools import cache, partial
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from pathlib import Path
 
-from dropac.errors import DropacError, TrainingError
+from filelock import BaseFileLock, FileLock
+
+from dropac.executors.executor import Died, Ended, Executor, Message, OnProgress, Task, redirect_output, run_task
+from dropac.resources import allowed_cores, core_count
+from dropac.runs.jobs import Job, Outcome, finish
 from dropac.runs.signals import STOP_SIGNALS, deferred_signals
-
-Report = Callable[[Any], bool]
-"""Sends progress to the parent, and returns False once the job should save and stop."""
+from dropac.training.records import Record
 
 _CONTEXT = multiprocessing.get_context("spawn")
+_POLL_SECONDS = 0.1
+
+Tasks = Mapping[int, Task]
+"""What one worker runs at the same time, by the jobs' indices."""
 
 
-def usable_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [*range(os.cpu_count() or 1)]
+class ProcessExecutor(Executor):
+    """Each worker takes one job after another, so it imports JAX only once."""
 
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        slots = min(len(jobs), core_count())
+        super().__init__(jobs, slots, "on the CPU" + (f", {slots} at a time" if len(jobs) > 1 else ""))
+        self._workers: list[_Worker] = []
 
-def run_jobs(
-    jobs: Sequence[Callable[[Report], Any]],
-    on_progress: Callable[[Any], Any],
-    on_started: Callable[[], None] = lambda: None,
-) -> list[Any]:
-    """Each job's result, or its fault, or None if a signal came before its turn.
+    def run(self, on_progress: OnProgress) -> list[Outcome]:
+        """A single job needs no worker, and runs in this process."""
+        if len(self.jobs) > 1:
+            return super().run(on_progress)
 
-    `on_started` is called once every process has its first job, which alone may hold shared memory.
-    """
-    results: list[Any] = [None] * len(jobs)
-    waiting, stop = deque(range(len(jobs))), _CONTEXT.RawValue("b", False)
-    workers: dict[Any, _Worker] = {}
+        def report(record: Record) -> bool:
+            on_progress(0, record)
+            return True
 
-    def hire(core: int | None) -> None:
-        worker = _Worker(core, waiting[0], jobs[waiting.popleft()], stop)
-        workers[worker.pipe] = worker
-
-    with deferred_signals() as signals:
         try:
-            for core in usable_cores()[: len(jobs)]:
-                # With cores to spare, the system keeps concurrent runs apart better than a fixed choice would.
-                hire(core if len(jobs) >= len(usable_cores()) else None)
-            on_started()
-            while workers:
-                stop.value = stop.value or bool(signals)
-                ready = wait(workers, 0.1)
-                # A dead worker's pipe stays open while a child that it forked lives.
-                for worker in [each for each in workers.values() if each.pipe in ready or not each.process.is_alive()]:
-                    if not worker.listen(on_progress, results):
-                        continue
-                    more = bool(waiting) and not stop.value
-                    if more and worker.take(waiting[0], jobs[waiting[0]]):
-                        waiting.popleft()
-                        continue
-                    workers.pop(worker.pipe).pipe.close()
-                    if more:
-                        hire(worker.core)
-        except KeyboardInterrupt:
-            # The second Ctrl-C, for an environment that hangs.
-            for worker in workers.values():
-                worker.process.kill()
-            raise
-        finally:
-            stop.value = True
-            for pipe in workers:
-                pipe.close()
-    return results
+            return [finish(self.jobs[0], report)]
+        except Exception as error:
+            return [error]
 
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()
 
-def portable(error: Exception) -> Exception:
-    """A fault that can cross to another process. One that is not the user's to remedy keeps its traceback."""
-    if type(error).__module__.partition(".")[0] in ("dropac", "builtins") and isinstance(error, DropacError | OSError):
-        return error
-    fault = RuntimeError(f"{type(error).__name__}: {error}")
-    fault.add_note("".join(traceback.format_exception(error)))
-    return fault
+    def _start_waiting_jobs(self) -> None:
+        for worker in [worker for worker in self._workers if not worker.jobs]:
+            if self._waiting and worker.is_alive():
+                worker.give(self._next_task())
+            else:
+                self._workers.remove(worker)
+                worker.close()
+        while self._waiting and len(self._workers) < self.slots:
+            self._add_worker(self._next_task())
+
+    def _receive(self, stop: bool) -> list[Message]:
+        busy = [worker for worker in self._workers if worker.jobs]
+        if busy:
+            wait([worker.pipe for worker in busy], _POLL_SECONDS)
+        return [message for worker in busy for message in worker.receive(stop)]
+
+    def _is_busy(self) -> bool:
+        return any(worker.jobs for worker in self._workers)
+
+    def _next_task(self) -> Tasks:
+        index = self._waiting.popleft()
+        return {index: partial(finish, self.jobs[index])}
+
+    def _add_worker(self, tasks: Tasks, pin: bool = True) -> None:
+        taken = {worker.core for worker in self._workers}
+        free = [core for core in allowed_cores() if core not in taken]
+        self._workers.append(_Worker(tasks, free[0] if pin and _should_pin(self.slots) else None))
 
 
 class _Worker:
-    def __init__(self, core: int | None, index: int, job: Callable[[Report], Any], stop: Any) -> None:
-        self.core, self.index, (self.pipe, far_end) = core, index, _CONTEXT.Pipe()
-        self.process = _CONTEXT.Process(target=_work, args=(job, far_end, stop))
-        # XLA and BLAS size their thread pools from the affinity that a process starts with.
-        with far_end, _pinned(core):
-            self.process.start()
+    """A worker process, as its executor sees it."""
 
-    def listen(self, on_progress: Callable[[Any], Any], results: list[Any]) -> bool:
-        """Takes one message, and says whether the job is over."""
-        try:
-            kind, content = self.pipe.recv() if self.pipe.poll() else self._death()
-        except (EOFError, OSError):
-            kind, content = self._death()
-        if kind == "progress":
-            on_progress(content)
-        elif kind == "warning":
-            warnings.warn(content, stacklevel=1)
-        else:
-            results[self.index] = content
-        return kind == "result"
+    def __init__(self, tasks: Tasks, core: int | None) -> None:
+        self.jobs = set(tasks)
+        """The indices of the jobs that it has not finished."""
+        self.core = core
+        self.pipe, worker_end = _CONTEXT.Pipe()
+        self._stop = _CONTEXT.RawValue(c_bool, False)
+        # Shared memory can only be passed as the process starts, so the first tasks do not use the pipe.
+        self._process = _CONTEXT.Process(target=_work, args=(tasks, worker_end, self._stop))
+        with worker_end, _settings_to_inherit(core):
+            self._process.start()
 
-    def take(self, index: int, job: Callable[[Report], Any]) -> bool:
-        """Whether it lives to take another job."""
-        try:
-            self.pipe.send(job)
-        except OSError:
-            return False
-        self.index = index
-        return self.process.is_alive()
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
 
-    def _death(self) -> tuple[str, Any]:
-        self.process.join()
-        cause = f"A training process died (exit code {self.process.exitcode}), perhaps for lack of memory."
-        return "result", TrainingError(f"{cause} Resume the run.")
+    def give(self, tasks: Tasks) -> None:
+        self.jobs = set(tasks)
+        # If it has just died, `receive` says so.
+        with suppress(OSError):
+            self.pipe.send(tasks)
+
+    def receive(self, stop: bool) -> list[Message]:
+        self._stop.value = stop
+        # The pipe alone cannot tell: it stays open while any child of a dead worker lives.
+        died = not self.is_alive()
+        messages: list[Message] = []
+        with suppress(EOFError, OSError):
+            while self.pipe.poll():
+                messages.append(self.pipe.recv())
+        self.jobs -= {message.job for message in messages if isinstance(message, Ended)}
+        if died:
+            messages += [Died(index, f"exit code {self._process.exitcode}") for index in self.jobs]
+            self.jobs.clear()
+        return messages
+
+    def close(self) -> None:
+        """An idle worker exits by itself when its pipe closes."""
+        if self.jobs:
+            self._process.kill()
+            self._process.join()
+        self.pipe.close()
+
+
+def _should_pin(workers: int) -> bool:
+    """With cores to spare, or under a quota, the system places workers better than a fixed choice would."""
+    return hasattr(os, "sched_setaffinity") and workers >= len(allowed_cores())
 
 
 @contextmanager
-def _pinned(core: int | None) -> Iterator[None]:
-    if core is None or not hasattr(os, "sched_setaffinity"):
+def _settings_to_inherit(core: int | None) -> Iterator[None]:
+    """Gives this thread what a new process must have from its first moment."""
+    with ExitStack() as undo:
+        if core is not None:
+            # XLA and BLAS size their thread pools from the affinity that a process starts with.
+            undo.callback(os.sched_setaffinity, 0, allowed_cores())
+            os.sched_setaffinity(0, {core})
+        if hasattr(signal, "pthread_sigmask"):
+            # Starting the tracker unblocks signals, so it must come first.
+            resource_tracker.ensure_running()
+            # Signals wait until the worker can handle them. Ctrl-C would otherwise break off its imports.
+            undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, []))
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         yield
-        return
-    cores = usable_cores()
-    os.sched_setaffinity(0, {core})
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cores)
 
 
-def _work(job: Callable[[Report], Any], pipe: Connection, stop: Any) -> None:
+def _work(tasks: Tasks, pipe: Connection, stop: c_bool) -> None:
+    """The whole life of a worker. It saves and exits on a signal of its own, or if its executor has gone."""
     sending = threading.Lock()
 
-    def send(kind: str, content: Any) -> bool:
+    def send(message: Message) -> bool:
         try:
             with sending:
-                pipe.send((kind, content))
+                pipe.send(message)
         except OSError:
             return False
-        return not stop.value
+        return not (stop.value or signals)
 
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: setattr(stop, "value", True))
-    # Standard output is the parent's, for its result.
-    sys.stdout = sys.stderr
-    warnings.showwarning = lambda message, *_, **__: send("warning", str(message))  # type: ignore[assignment]
-    with suppress(EOFError, OSError):
-        while True:
-            try:
-                result = job(lambda message: send("progress", message))
-            except Exception as error:
-                result = portable(error)
-            send("result", result)
-            job = pipe.recv()
+    redirect_output(send)
+    with suppress(EOFError, OSError, KeyboardInterrupt), deferred_signals() as signals:
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        while not signals:
+            (first, first_task), *others = tasks.items()
+            # The first stays in the main thread, which some simulators need.
+            with ThreadPoolExecutor(len(tasks)) as threads:
+                futures = [threads.submit(run_task, index, task, send) for index, task in others]
+                run_task(first, first_task, send)
+            for future in futures:
+                future.result()
+            tasks = pipe.recv()
+
+
+@cache
+def claim_free_core() -> BaseFileLock | None:
+    """Pins a worker that some other program started to a core that no other such worker has claimed.
+
+    Returns the lock that marks the core as taken. The cache keeps it until the process ends.
+    """
+    for core in allowed_cores() if _should_pin(core_count()) else ():
+        lock = FileLock(Path(tempfile.gettempdir(), f"dropac-{os.getuid()}-core-{core}.lock"), blocking=False)
+        # A lock that is already held raises a kind of OSError.
+        with suppress(OSError):
+            lock.acquire()
+            os.sched_setaffinity(0, {core})
+            return lock
+    return None

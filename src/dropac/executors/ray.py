@@ -1,126 +1,208 @@
-"""Hands runs to Ray workers, brings each checkpoint home, and starts again from it when a worker dies."""
+"""Trains jobs on a Ray cluster, and copies each checkpoint back to the job's folder on this machine."""
 
-import warnings
-from collections import Counter, deque
-from collections.abc import Sequence
-from contextlib import ExitStack
+import logging
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 import dropac
-from dropac.errors import DropacError, TrainingError
-from dropac.executors.file_sync import Packer, own_modules, unpack_run
-from dropac.executors.local import OnProgress
-from dropac.executors.ray_worker import News, Worker
-from dropac.runs.jobs import Job, Outcome
-from dropac.runs.signals import deferred_signals
+from dropac.errors import DropacError, InputError, TrainingError, import_extra
+from dropac.executors.executor import Died, Ended, Executor, Message
+from dropac.executors.ray_worker import ChangeTracker, RayWorker, Status, user_modules, write_run_files
+from dropac.resources import core_count
+from dropac.runs.jobs import Job
 
-MOST_DEATHS = 3
-"""In a row, with no new checkpoint between them. After that the run itself is the likely cause."""
-GPU_SHARE = 0.25
-_MOST_WAITING = 16
-"""Workers asked for beyond those that have started, which is the demand that makes a cluster grow."""
-_SAME_DROPAC = f"Every node needs dropac {dropac.__version__}, with the same Python and Ray as here."
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
+
+_GPU_SHARE = 0.25
+_MAX_PENDING = 16
+"""Workers that are requested but have not started. This demand is what makes an autoscaling cluster grow."""
+_POLL_SECONDS = 0.5
+_CONNECT_SECONDS = 5
+_SAME_VERSIONS = f"Every node needs dropac {dropac.__version__}, with the same Python and Ray as here."
+_GIVE_ADDRESS = "Give the address that `ray start --head` printed, as HOST:PORT, or leave out --ray to run here."
 
 
 @dataclass
 class _Attempt:
-    index: int
-    worker: Any
+    """One worker's try at one job."""
+
+    job: int
+    actor: "ActorHandle"
     started: bool = False
-    held: ExitStack = field(default_factory=ExitStack)
+    folder_lock: ExitStack = field(default_factory=ExitStack)
 
 
-def finish_on_ray(ray: Any, jobs: Sequence[Job], on_progress: OnProgress) -> list[Outcome]:
-    """As `local.finish_all`."""
-    return _Dispatch(ray, jobs, on_progress).run()
+class RayExecutor(Executor):
+    """Gives each job an actor of its own.
 
+    Args:
+        jobs: The runs to finish.
+        devices: The `device` setting of each job. Only "cuda" takes a share of a GPU.
+        ray: The module, as `connect` yields it.
+    """
 
-class _Dispatch:
-    def __init__(self, ray: Any, jobs: Sequence[Job], on_progress: OnProgress) -> None:
-        self.ray, self.jobs, self.on_progress = ray, jobs, on_progress
-        self.worker_class, self.modules = ray.remote(Worker), own_modules()
-        self.queue = deque(range(len(jobs)))
-        self.asked: dict[Any, _Attempt] = {}
-        """Each attempt, by the answer that is awaited from its worker."""
-        self.outcomes: list[Outcome] = [None] * len(jobs)
-        self.deaths: Counter[int] = Counter()
+    def __init__(self, jobs: Sequence[Job], devices: Sequence[str], ray: ModuleType) -> None:
+        slots = min(len(jobs), _cluster_slots(ray.cluster_resources(), "cuda" in devices))
+        description = f"on Ray, {slots} at a time" if slots else "on Ray, once a node with cores joins"
+        super().__init__(jobs, max(slots, 1), description)
+        self._ray = ray
+        self._devices = devices
+        self._actor_class = ray.remote(RayWorker)
+        self._modules = user_modules()
+        self._attempts: dict[ObjectRef, _Attempt] = {}
+        """Each attempt, by the reply that is awaited from its worker."""
 
-    def run(self) -> list[Outcome]:
-        with deferred_signals() as signals:
-            while self.queue or self.asked:
-                if signals:
-                    self._withdraw_unstarted()
-                self._ask_for_workers()
-                for answer in self._answers():
-                    self._attend(self.asked.pop(answer), answer, stop=bool(signals))
-        return self.outcomes
+    def close(self) -> None:
+        while self._attempts:
+            self._end(self._attempts.popitem()[1])
 
-    def _answers(self) -> list[Any]:
-        """The longest awaited comes first, so no worker is starved."""
-        return self.ray.wait(list(self.asked), timeout=0.5)[0] if self.asked else []
+    def _start_waiting_jobs(self) -> None:
+        pending = sum(not attempt.started for attempt in self._attempts.values())
+        for _ in range(min(len(self._waiting), _MAX_PENDING - pending)):
+            index = self._waiting.popleft()
+            on_gpu = self._devices[index] == "cuda"
+            actor = self._actor_class.options(num_cpus=1, num_gpus=_GPU_SHARE if on_gpu else 0).remote(on_gpu)
+            self._attempts[actor.version.remote()] = _Attempt(index, actor)
 
-    def _ask_for_workers(self) -> None:
-        waiting = sum(not attempt.started for attempt in self.asked.values())
-        for _ in range(min(len(self.queue), _MOST_WAITING - waiting)):
-            index = self.queue.popleft()
-            on_gpu = self.jobs[index].device() == "cuda"
-            worker = self.worker_class.options(num_cpus=1, num_gpus=GPU_SHARE * on_gpu).remote(on_gpu)
-            self.asked[worker.version.remote()] = _Attempt(index, worker)
+    def _receive(self, stop: bool) -> list[Message]:
+        if stop:
+            for reply in [reply for reply, attempt in self._attempts.items() if not attempt.started]:
+                self._end(self._attempts.pop(reply))
+        if not self._attempts:
+            return []
+        # Ray returns the reply that has been awaited longest, so every worker gets its turn.
+        ready, _ = self._ray.wait(list(self._attempts), timeout=_POLL_SECONDS)
+        return [message for reply in ready for message in self._answer(reply, stop)]
 
-    def _withdraw_unstarted(self) -> None:
-        self.queue.clear()
-        for answer in [answer for answer, attempt in self.asked.items() if not attempt.started]:
-            self._end(self.asked.pop(answer))
+    def _is_busy(self) -> bool:
+        return bool(self._attempts)
 
-    def _attend(self, attempt: _Attempt, answer: Any, stop: bool) -> None:
+    def _answer(self, reply: "ObjectRef", stop: bool) -> list[Message]:
+        """Returns the messages in a worker's reply. Asks the worker again, unless its attempt is over."""
+        attempt = self._attempts.pop(reply)
         try:
-            reply = self.ray.get(answer)
-            question = self._follow(attempt, reply, stop) if attempt.started else self._start(attempt, reply)
-        except self.ray.exceptions.RayError as error:
-            question = None
-            self._retry_or_fail(attempt.index, error)
-        except DropacError as error:
-            question, self.outcomes[attempt.index] = None, error
-        if question is None:
+            if not attempt.started:
+                self._start(attempt, version=self._ray.get(reply))
+                return []
+            messages = self._take_status(attempt.job, self._ray.get(reply))
+        except self._ray.exceptions.RayError as error:
+            messages = [self._failure(attempt.job, error)]
+        except (DropacError, OSError) as error:
+            messages = [Ended(attempt.job, error)]
+        if any(isinstance(message, Ended | Died) for message in messages):
             self._end(attempt)
         else:
-            self.asked[question] = attempt
+            self._attempts[attempt.actor.status.remote(stop)] = attempt
+        return messages
 
-    def _start(self, attempt: _Attempt, version: str) -> Any:
+    def _start(self, attempt: _Attempt, version: str) -> None:
         if version != dropac.__version__:
-            raise TrainingError(f"A worker has dropac {version}. {_SAME_DROPAC}")
-        job, attempt.started = self.jobs[attempt.index], True
-        attempt.held.enter_context(job.folder.locked())
-        return attempt.worker.start.remote(job, Packer(job.folder.path).pack(), self.modules)
+            raise TrainingError(f"A worker has dropac {version}. {_SAME_VERSIONS}")
+        job = self.jobs[attempt.job]
+        attempt.started = True
+        attempt.folder_lock.enter_context(job.folder.locked())
+        run_files = ChangeTracker(job.folder.path).changed_files()
+        self._attempts[attempt.actor.start.remote(attempt.job, job, run_files, self._modules)] = attempt
 
-    def _follow(self, attempt: _Attempt, news: News, stop: bool) -> Any:
-        index, folder = attempt.index, self.jobs[attempt.index].folder
-        unpack_run(news.parcel, folder.path)
-        if news.parcel:
-            self.deaths[index] = 0
-        self.on_progress(index, {"kind": "news", "step": news.step})
-        if not news.ended:
-            return attempt.worker.news.remote(stop)
-        outcome = news.outcome
-        self.outcomes[index] = outcome | {"policy": str(folder.policy)} if isinstance(outcome, dict) else outcome
-        return None
+    def _take_status(self, index: int, status: Status) -> list[Message]:
+        folder = self.jobs[index].folder
+        write_run_files(status.files, folder.path)
+        for message in status.messages:
+            if isinstance(message, Ended) and isinstance(message.outcome, dict):
+                # The worker's summary names its scratch folder.
+                message.outcome["policy"] = str(folder.policy)
+        return status.messages
 
-    def _retry_or_fail(self, index: int, error: Exception) -> None:
-        self.deaths[index] += 1
-        if isinstance(error, self.ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", False):
+    def _failure(self, index: int, error: Exception) -> Message:
+        """A worker that cannot even start a job would fail again, so that does not count as a death."""
+        if isinstance(error, self._ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", False):
             cause = str(error).strip().splitlines()[-1]
-            self.outcomes[index] = TrainingError(f"A worker could not take the run ({cause}). {_SAME_DROPAC}")
-        elif self.deaths[index] >= MOST_DEATHS:
-            self.outcomes[index] = TrainingError(
-                f"Its worker died {MOST_DEATHS} times in a row. Check the nodes' memory, and whether the environment "
-                "crashes its process."
-            )
-        else:
-            path = self.jobs[index].folder.path
-            warnings.warn(f"The worker of {path} died. Another goes on from its last checkpoint.", stacklevel=2)
-            self.queue.appendleft(index)
+            return Ended(index, TrainingError(f"A worker could not start the run ({cause}). {_SAME_VERSIONS}"))
+        return Died(index, type(error).__name__)
 
     def _end(self, attempt: _Attempt) -> None:
-        attempt.held.close()
-        self.ray.kill(attempt.worker)
+        attempt.folder_lock.close()
+        self._ray.kill(attempt.actor)
+
+
+def _cluster_slots(resources: dict[str, float], on_gpu: bool) -> int:
+    """Returns how many jobs the cluster can run at a time."""
+    cores = int(resources.get("CPU", 0))
+    if not on_gpu:
+        return cores
+    if not resources.get("GPU"):
+        raise InputError("This Ray cluster has no GPU. Add a node with one, or use --device cpu.")
+    return min(cores, int(resources["GPU"] / _GPU_SHARE))
+
+
+@contextmanager
+def connect(address: str) -> Iterator[ModuleType]:
+    """Yields the `ray` module, connected to a cluster.
+
+    Args:
+        address: HOST:PORT, "auto" for this machine's cluster, or "local" to start one that only this machine can reach.
+    """
+    with ExitStack() as stack:
+        options = stack.enter_context(_loopback_only()) if address == "local" else {}
+        ray = import_extra("ray", "ray", "--ray")
+        if address not in ("local", "auto"):
+            _require_listening(address)
+        stack.callback(ray.shutdown)
+        try:
+            with _hangup_ignored():
+                ray.init(address, logging_level=logging.ERROR, **options)
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            cause = str(error).partition(" Please ")[0].rstrip(".")
+            raise InputError(f"Cannot use Ray at {address}: {cause}. {_GIVE_ADDRESS}") from error
+        yield ray
+
+
+def _require_listening(address: str) -> None:
+    """Fails within seconds, where Ray itself would keep trying for many minutes."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if not parts.hostname or not parts.port:
+            raise ValueError("it needs a host and a port")
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot reach Ray at {address!r}: {error}. {_GIVE_ADDRESS}") from error
+
+
+@contextmanager
+def _loopback_only() -> Iterator[dict[str, Any]]:
+    """Sets the environment variables, and yields the options, that keep a new Ray off the network.
+
+    By default Ray listens on the LAN, and it asks cloud metadata addresses unless HOME describes a cluster.
+    """
+    before = dict(os.environ)
+    # Workers must still find the user's own packages and compiled programs.
+    user_folders = {"PYTHONUSERBASE": str(Path.home() / ".local"), "XDG_CACHE_HOME": str(Path.home() / ".cache")}
+    with tempfile.TemporaryDirectory(prefix="dropac-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        offline = {"HOME": home, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+        os.environ.update(user_folders | before | offline)
+        try:
+            yield {"include_dashboard": False, "_node_ip_address": "127.0.0.1", "num_cpus": core_count()}
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
+
+
+@contextmanager
+def _hangup_ignored() -> Iterator[None]:
+    """Processes started here inherit this. A closed terminal would otherwise end a local Ray before its runs save."""
+    with ExitStack() as undo:
+        if hasattr(signal, "SIGHUP"):
+            undo.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_IGN))
+        yield

@@ -1,17 +1,17 @@
-"""The exchange between a population, in the process that holds the device, and its members, in others.
+"""How the members of a population, in worker processes, have their updates made by the process that holds the GPU.
 
-A member is an ordinary run whose engine is a seat. Each block's inputs and results cross in shared memory, which
-has room for two blocks; requests, new rows and states cross by a pipe, whose closing gives the seat up.
+A member is an ordinary run with a `RemoteEngine`. The inputs and results of each block of updates pass through shared
+memory. Requests, new buffer rows and learner states pass through a pipe.
 """
 
 import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from multiprocessing.sharedctypes import RawArray
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -24,122 +24,176 @@ from dropac.learner.population import Inputs, NewRows, Population
 from dropac.learner.state import LearnerState, RunningStats
 
 _SLOTS = 2
+"""Shared memory has room for the block that is running and for the next one."""
 _ALIGNMENT = 64
+_POLL_SECONDS = 1.0
+
+Tree = TypeVar("Tree")
 
 
-class SharedTree:
-    """A tree of arrays that a process shares with those it starts."""
+class SharedTree(Generic[Tree]):
+    """A tree of arrays that a process shares with the processes that it starts."""
 
-    def __init__(self, like: Any) -> None:
-        self._structure: Any
+    def __init__(self, like: Tree) -> None:
         leaves, self._structure = jax.tree.flatten(like)
         self._leaves = [((_SLOTS, *leaf.shape), np.dtype(leaf.dtype)) for leaf in leaves]
         sizes = (math.ceil(math.prod(shape) * dtype.itemsize / _ALIGNMENT) for shape, dtype in self._leaves)
         *self._offsets, size = _ALIGNMENT * np.cumsum([0, *sizes])
         self._memory = RawArray("b", int(size))
 
-    def slots(self, member: int | slice = slice(None)) -> list[Any]:
+    def slots(self, member: int | slice = slice(None)) -> list[Tree]:
+        """Returns a view of each slot, for one member or for all."""
         arrays = [np.ndarray(*leaf, self._memory, at) for leaf, at in zip(self._leaves, self._offsets, strict=True)]
         return [self._structure.unflatten([array[slot, member, ...] for array in arrays]) for slot in range(_SLOTS)]
 
 
-@dataclass(frozen=True)
-class Seat:
+class Channel(NamedTuple):
+    """One member's connection to its population."""
+
     member: int
     capacity: int
     pipe: Connection
-    inputs: SharedTree
-    results: SharedTree
+    inputs: SharedTree[Inputs]
+    results: SharedTree[BlockResult]
 
 
 class _BlockRequest(NamedTuple):
-    """None, in its place, asks for the member's state."""
-
-    new: NewRows
+    new_rows: NewRows
     first_state: LearnerState | None
 
 
-class SeatEngine(Engine):
-    """`turn` is held by whichever member of a process is running, and given up only to wait for the population."""
+_STATE_REQUEST = "state"
 
-    def __init__(self, seat: Seat, turn: threading.Lock, learner: Learner) -> None:
-        self.seat, self.turn, self.learner = seat, turn, learner
-        self._inputs, self._results = (shared.slots(seat.member) for shared in (seat.inputs, seat.results))
-        self._started = self._finished = 0
-        self._sent: list[int] = []
-        self._settled: LearnerState | None = learner.initial_state()
+
+class RemoteEngine(Engine):
+    """A member's engine. It holds the lock `running`, and releases it only while it waits for the population."""
+
+    def __init__(self, channel: Channel, running: threading.Lock, learner: Learner) -> None:
+        self.learner = learner
+        self._channel = channel
+        self._running = running
+        self._inputs = channel.inputs.slots(channel.member)
+        self._results = channel.results.slots(channel.member)
+        self._blocks_started = 0
+        self._blocks_finished = 0
+        self._rows_sent: list[int] = []
+        self._state: LearnerState | None = learner.initial_state()
+        """None while the population holds a newer one."""
 
     def set_state(self, state: LearnerState) -> None:
-        self._settled = state
+        self._state = state
 
     def state(self) -> LearnerState:
-        if self._settled is None:
+        if self._state is None:
             with self._waiting() as pipe:
-                pipe.send(None)
-                self._settled = pipe.recv()
-        return self._settled
+                pipe.send(_STATE_REQUEST)
+                self._state = pipe.recv()
+        return self._state
 
     def compile(self, scales: RunningStats) -> None:
-        """The population compiles while its members warm up."""
+        """Does nothing: the population compiles while its members warm up."""
 
     def start(self, scales: RunningStats, replay: Replay, block: int) -> None:
-        # A step also fills in the row before it.
-        positions = replay.positions_since([max(added - 1, 0) for added in self._sent or [0] * len(replay.added)])
-        if positions.max() >= self.seat.capacity:
-            raise InputError("This run's buffer is larger than its settings say. Resume it by itself.")
-        self._sent, picks = list(replay.added), pick(self.learner, replay, block)
-        jax.tree.map(np.copyto, self._inputs[self._started % _SLOTS], Inputs(scales, picks))
-        request = _BlockRequest(NewRows(positions, replay.rows[positions]), None if self._started else self._settled)
+        inputs = Inputs(scales, pick(self.learner, replay, block))
+        jax.tree.map(np.copyto, self._inputs[self._blocks_started % _SLOTS], inputs)
+        request = _BlockRequest(self._new_rows(replay), None if self._blocks_started else self._state)
         with self._waiting() as pipe:
             pipe.send(request)
-        self._started, self._settled = self._started + 1, None
+        self._blocks_started += 1
+        self._state = None
 
     def finish(self) -> BlockResult:
         with self._waiting() as pipe:
             pipe.recv()
-        self._finished += 1
-        return jax.tree.map(np.array, self._results[(self._finished - 1) % _SLOTS])
+        result = self._results[self._blocks_finished % _SLOTS]
+        self._blocks_finished += 1
+        return jax.tree.map(np.array, result)
+
+    def _new_rows(self, replay: Replay) -> NewRows:
+        sent = self._rows_sent or [0] * len(replay.added)
+        # A step also fills in the row before it, so that row is sent again.
+        positions = replay.positions_since([max(count - 1, 0) for count in sent])
+        if positions.max() >= self._channel.capacity:
+            raise InputError("This run's buffer is larger than its settings say. Resume it by itself.")
+        self._rows_sent = list(replay.added)
+        return NewRows(positions, replay.rows[positions])
 
     @contextmanager
     def _waiting(self) -> Iterator[Connection]:
-        # Sending can wait too, on a population that in turn waits for another member of this process.
-        self.turn.release()
+        # Sending can block too, on a population that is itself waiting for another member of this worker.
+        self._running.release()
         try:
-            yield self.seat.pipe
+            yield self._channel.pipe
         except (EOFError, ConnectionError) as error:
             raise TrainingError("The process that held this run's population has ended. Resume the run.") from error
         finally:
-            self.turn.acquire()
+            self._running.acquire()
 
 
-def serve(population: Population, pipes: Sequence[Connection], inputs: SharedTree, results: SharedTree) -> None:
-    """Runs a block whenever every member that is left has asked for one. An empty seat repeats its last."""
-    seated, slots = {pipe: member for member, pipe in enumerate(pipes)}, [inputs.slots(), results.slots()]
-    population.compile()
-    block = 0
-    while requests := _gather(population, seated):
-        if block == 0:
-            stand_in = next(iter(requests.values()))
-            population.set_states([requests.get(member, stand_in).first_state for member in range(len(pipes))])
-        population.write({member: request.new for member, request in requests.items()})
-        jax.tree.map(np.copyto, slots[1][block % _SLOTS], population.run(slots[0][block % _SLOTS]))
-        for pipe in seated:
-            with suppress(ConnectionError):
-                pipe.send(None)
-        block += 1
+class PopulationServer(threading.Thread):
+    """Runs a block whenever every remaining member has asked for one. A member that has left repeats its last block."""
 
+    def __init__(self, population: Population, jobs: Sequence[int], capacity: int) -> None:
+        super().__init__()
+        self.error: Exception | None = None
+        self.channels: dict[int, Channel] = {}
+        """By the index of each member's job."""
+        self._population = population
+        self._inputs = SharedTree(population.inputs)
+        self._results = SharedTree(population.results)
+        self._members: dict[Connection, int] = {}
+        self._left: set[int] = set()
+        for member, job in enumerate(jobs):
+            own_end, member_end = Pipe()
+            self._members[own_end] = member
+            self.channels[job] = Channel(member, capacity, member_end, self._inputs, self._results)
 
-def _gather(population: Population, seated: dict[Any, int]) -> dict[int, Any]:
-    requests, awaited = {}, set(seated)
-    while awaited:
-        ready: list[Any] = wait(awaited)
-        for pipe in ready:
-            try:
-                if (request := pipe.recv()) is None:
-                    pipe.send(population.state_of(seated[pipe]))
-                    continue
-                requests[seated[pipe]] = request
-            except (EOFError, OSError):
-                del seated[pipe]
-            awaited.remove(pipe)
-    return requests
+    def remove(self, job: int) -> None:
+        """Stops waiting for a member. Its pipe may never close, if an environment has forked a process."""
+        self._left.add(self.channels[job].member)
+
+    def run(self) -> None:
+        try:
+            self._population.compile()
+            self._serve()
+        except Exception as error:
+            self.error = error
+        finally:
+            for pipe in self._members:
+                pipe.close()
+
+    def _serve(self) -> None:
+        inputs = self._inputs.slots()
+        results = self._results.slots()
+        block = 0
+        while requests := self._gather_requests():
+            if block == 0:
+                self._set_first_states(requests)
+            self._population.write({member: request.new_rows for member, request in requests.items()})
+            jax.tree.map(np.copyto, results[block % _SLOTS], self._population.run(inputs[block % _SLOTS]))
+            for pipe in (pipe for pipe, member in self._members.items() if member in requests):
+                with suppress(ConnectionError):
+                    pipe.send(None)
+            block += 1
+
+    def _set_first_states(self, requests: dict[int, _BlockRequest]) -> None:
+        """A member that left before its first block gets another's state, which nothing will read."""
+        stand_in = next(iter(requests.values()))
+        states = [requests.get(member, stand_in).first_state for member in self._members.values()]
+        self._population.set_states(cast(list[LearnerState], states))
+
+    def _gather_requests(self) -> dict[int, _BlockRequest]:
+        """Returns a block request from each remaining member, and meanwhile answers requests for states."""
+        requests: dict[int, _BlockRequest] = {}
+        awaited = dict(self._members)
+        while awaited := {pipe: member for pipe, member in awaited.items() if member not in self._left}:
+            for pipe in cast(list[Connection], wait(awaited, _POLL_SECONDS)):
+                try:
+                    request = pipe.recv()
+                    if isinstance(request, _BlockRequest):
+                        requests[awaited.pop(pipe)] = request
+                    else:
+                        pipe.send(self._population.state_of(awaited[pipe]))
+                except (EOFError, OSError):
+                    self._left.add(awaited[pipe])
+        return requests
