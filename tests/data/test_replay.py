@@ -7,7 +7,7 @@ from probes import TINY, Probe, stored_rows
 import dropac
 from dropac.data.replay import Replay, RowLayout
 
-LAYOUT = RowLayout(1, 1)
+LAYOUT = RowLayout((0,), 1)
 
 
 @settings(derandomize=True, deadline=None, max_examples=150, database=None)
@@ -48,7 +48,7 @@ def test_rows_are_equally_likely_across_uneven_streams():
 @pytest.mark.parametrize("name", ["SAC", "TD3"])
 def test_log_mu_is_that_of_the_actor_that_acted(name):
     """Until the first block of updates is over, the initial actor acts."""
-    agent = getattr(dropac, name)(Probe(), **TINY, exploration_noise=2.0)
+    agent = getattr(dropac, name)(Probe(), **TINY, **({"exploration_noise": 2.0} if name == "TD3" else {}))
     initial = agent.policy
     rows = stored_rows(agent.learn(80))
     assert rows.log_mu[:50] == pytest.approx(-np.log(2))

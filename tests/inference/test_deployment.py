@@ -72,7 +72,7 @@ def test_any_spaces_survive_saving_and_export(observations, actions, size):
     np.testing.assert_allclose(exported, together, rtol=2e-3, atol=1e-3)
     assert exported.dtype == together.dtype and exported.shape == together.shape
     for one, action, features in zip(
-        iterate(batched, batch), together, loaded.spaces.observations.encode(batch), strict=True
+        iterate(batched, batch), together, loaded.encoder.one_hot(loaded.spaces.observations.encode(batch)), strict=True
     ):
         assert np.array_equal(features, np.float32(spaces.flatten(observations, one)))
         assert actions.contains(np.asarray(action)) and actions.contains(np.asarray(policy.predict(one)[0]))
@@ -112,7 +112,7 @@ def test_predict_refuses_a_bad_observation(observation, message):
 def test_a_policy_of_each_format_acts_as_it_did(fixture):
     expected, policy = json.loads((fixture / "expected.json").read_text()), dropac.load(fixture)
     actions, _ = policy.predict(expected["observations"])
-    np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
+    assert actions.ravel().tolist() == pytest.approx(np.ravel(expected["actions"]).tolist(), abs=1e-5)
     np.testing.assert_allclose(policy.q_value(expected["observations"], actions), expected["q"], rtol=1e-4)
 
 

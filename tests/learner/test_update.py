@@ -66,7 +66,7 @@ def assert_adam_step(before, after, gradient, rate, decay=0):
 def test_one_update_matches_numpy():
     rng, n = np.random.default_rng(0), WINDOW * WINDOWS
     options = {"hidden": (5, 4), "reward_hidden": (4,), "window": WINDOW, "batch_size": n, "policy_delay": 1}
-    config, layout = Config.from_options(options | {"gamma": 0.9, "trace_lambda": 0.8}), RowLayout(3, 2)
+    config, layout = Config.from_options(options | {"gamma": 0.9, "trace_lambda": 0.8}), RowLayout((0, 0, 0), 2)
     learner = Learner.of(config, layout)
     state = learner.initial_state()
     drift = partial(jax.tree.map, lambda x: x + rng.normal(0, 0.1, x.shape).astype(np.float32))

@@ -1,4 +1,4 @@
-"""The row that the learner trains on, packed into one float32 vector so that a window is one gather."""
+"""The replay buffer: a ring of packed rows for each environment, sampled in windows of consecutive steps."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,48 +7,61 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 
 from dropac.errors import InputError
 from dropac.inference.spaces import Spaces
-from dropac.maths.arrays import Array
+from dropac.maths.arrays import Array, namespace
+from dropac.resources import available_memory
 
 UNKNOWN_LOG_MU = 1e4
-"""For an action that was certain, or whose density nobody knows: its ratio is 0, which cuts the trace."""
+"""For an action that was certain, or whose density nobody knows. Its ratio is 0, which cuts the trace."""
+_LARGEST_RARITY = 15.0
+"""An action that the log never shows counts as e⁻¹⁵ times as likely as the usual one."""
 
 
 class Rows(NamedTuple):
-    """Raw values. Actions are latents (see `maths.distributions`), with densities in the unit box."""
+    """Transitions as they are stored. Observations are values, which `Encoder` turns into features."""
 
     observation: Array
     next_observation: Array
     action: Array
+    """The index of a discrete action, or the latent of a continuous one (see `maths.distributions`)."""
     log_mu: Array
+    """The acting policy's log probability of the action, or its log density in the unit box."""
     reward: Array
     terminated: Array
     continues: Array
     """1 once the stream's following row is this episode's next step: 0 at its end and at the buffer's head."""
     constraint: Array
-    """0 unless the row is from a log. Then how narrow that is or, for each discrete action, how rare."""
+    """How firmly the behaviour constraint applies: 0 unless the row is from a log."""
     next_action: Array
     next_log_mu: Array
 
 
 @dataclass(frozen=True)
 class RowLayout:
-    features: int
+    """How a transition is packed into one float32 vector, so that a window is one gather."""
+
+    categories: tuple[int, ...]
+    """The number of categories in each observation column: 0 for a number."""
     actions: int
+    """The number of discrete actions, or of continuous dimensions."""
     discrete: bool = False
 
     @classmethod
     def of(cls, spaces: Spaces) -> "RowLayout":
-        return cls(spaces.observations.size, spaces.actions.size, spaces.actions.discrete)
+        return cls(spaces.observations.categories, spaces.actions.size, spaces.actions.discrete)
+
+    @cached_property
+    def features(self) -> int:
+        return sum(max(count, 1) for count in self.categories)
 
     @cached_property
     def columns(self) -> Rows:
         """Where each field lies: a slice for a vector, an index for a number."""
-        features, actions, constraint = self.features, self.actions, self.actions if self.discrete else 1
-        widths = Rows(features, features, actions, None, None, None, None, constraint, actions, None)
+        values = len(self.categories)
+        action = 1 if self.discrete else self.actions
+        widths = Rows(values, values, action, None, None, None, None, None, action, None)
         starts = itertools.accumulate((width or 1 for width in widths), initial=0)
         return Rows(*(slice(s, s + w) if w else s for s, w in zip(starts, widths, strict=False)))
 
@@ -65,9 +78,45 @@ class RowLayout:
     def unpack(self, packed: Array) -> Rows:
         return Rows(*(packed[..., column] for column in self.columns))
 
+    def latent(self, action: Array) -> Array:
+        """Returns stored actions as the distributions take them, in which a discrete action is one-hot."""
+        if not self.discrete:
+            return action
+        return (action == namespace(action).arange(self.actions)).astype(np.float32)
+
+
+class LoggingPolicy(NamedTuple):
+    """The fitted μ(·|s) at each row of a log with discrete actions.
+
+    It is kept in factors, because its logits would take rows × actions numbers.
+    """
+
+    states: np.ndarray
+    """[rows]: each row's place in `table`."""
+    table: np.ndarray
+    """[states, actions] logits or, with a `head`, [states, units] of the network's last hidden layer."""
+    head: tuple[np.ndarray, np.ndarray] | None = None
+    """The weight and bias of the network's output layer."""
+
+    def logits(self, rows: np.ndarray) -> np.ndarray:
+        found = self.table[self.states[rows]]
+        return found if self.head is None else found @ self.head[0] + self.head[1]
+
+    def rarity(self, rows: np.ndarray) -> np.ndarray:
+        """Returns log(μ of the likeliest action / μ of each action), as [..., actions]."""
+        logits = self.logits(rows)
+        return np.minimum(logits.max(-1, keepdims=True) - logits, _LARGEST_RARITY)
+
+    def reordered(self, order: np.ndarray) -> "LoggingPolicy":
+        """Returns it over other actions. `order` gives each one's present place, or −1 if it was never logged."""
+        never = np.where(order < 0, -np.inf, 0).astype(np.float32)
+        if self.head is None:
+            return self._replace(table=self.table[:, order] + never)
+        return self._replace(head=(self.head[0][:, order], self.head[1][order] + never))
+
 
 def require_memory(layout: RowLayout, rows: int, remedy: str) -> None:
-    needed, available = rows * layout.width * 4, psutil.virtual_memory().available
+    needed, available = rows * layout.width * 4, available_memory()
     if needed > available:
         raise InputError(
             f"A buffer of {rows:,} transitions needs {needed / 1e9:,.1f} GB of memory, but only "
@@ -76,29 +125,31 @@ def require_memory(layout: RowLayout, rows: int, remedy: str) -> None:
 
 
 class Replay:
-    """Its streams are a log, which is never overwritten, and one ring for each environment."""
+    """Streams of rows, side by side in one array. A log is the first stream, and is never overwritten."""
 
     def __init__(self, layout: RowLayout, capacities: Sequence[int]) -> None:
         self.layout = layout
         self.capacities = list(capacities)
         self.offsets = np.cumsum([0, *capacities], dtype=int)[:-1]
         self.added = [0] * len(capacities)
+        self.logging_policy: LoggingPolicy | None = None
         # The system gives these pages out only as they are written, so unused capacity costs nothing.
         self.rows = np.zeros((sum(capacities), layout.width), np.float32)
 
     @classmethod
-    def holding(cls, layout: RowLayout, rows: np.ndarray) -> "Replay":
-        """One full stream of these packed rows."""
+    def holding(cls, layout: RowLayout, rows: np.ndarray, logging_policy: LoggingPolicy | None = None) -> "Replay":
+        """Returns a buffer with one full stream of these packed rows."""
         replay = cls(layout, [len(rows)])
-        replay.rows, replay.added = rows, [len(rows)]
+        replay.rows = rows
+        replay.added = [len(rows)]
+        replay.logging_policy = logging_policy
         return replay
 
     def with_streams(self, capacities: list[int]) -> "Replay":
-        """These rows, with further empty streams after them."""
+        """Returns a buffer with these rows, and further empty streams after them."""
         require_memory(self.layout, sum(capacities), "Lower buffer_size.")
-        tree = self.to_tree()
         more = {"capacities": self.capacities + capacities, "added": self.added + [0] * len(capacities)}
-        return Replay.from_tree(self.layout, tree | more)
+        return Replay.from_tree(self.layout, self.to_tree() | more)
 
     @property
     def sizes(self) -> np.ndarray:
@@ -108,7 +159,7 @@ class Replay:
         self,
         stream: int,
         observation: np.ndarray,
-        action: np.ndarray,
+        latent: np.ndarray,
         log_mu: float,
         reward: float,
         next_observation: np.ndarray,
@@ -118,23 +169,26 @@ class Replay:
         """Appends a step. `first` says that it does not follow on from the stream's last row."""
         at, offset = self.layout.columns, int(self.offsets[stream])
         added, capacity = self.added[stream], self.capacities[stream]
+        action = latent.argmax() if self.layout.discrete else latent
         if not first:
             previous = self.rows[offset + (added - 1) % capacity]
-            previous[at.continues], previous[at.next_action], previous[at.next_log_mu] = 1, action, log_mu
+            previous[at.continues] = 1
+            previous[at.next_action], previous[at.next_log_mu] = action, log_mu
         row = self.rows[offset + added % capacity]
-        row[at.observation], row[at.next_observation], row[at.action] = observation, next_observation, action
-        row[at.log_mu], row[at.reward], row[at.terminated] = log_mu, reward, terminated
+        row[at.observation], row[at.next_observation] = observation, next_observation
+        row[at.action], row[at.log_mu] = action, log_mu
+        row[at.reward], row[at.terminated] = reward, terminated
         row[at.continues :] = 0
         self.added[stream] += 1
 
     def sample(self, rng: np.random.Generator, batches: int, window: int, windows: int) -> np.ndarray:
-        """A fresh array [batches, window, windows, width] of the rows at `positions`."""
+        """Returns a fresh array [batches, window, windows, width] of the rows at `positions`."""
         return self.rows.take(self.positions(rng, batches, window, windows), axis=0)
 
     def positions(
         self, rng: np.random.Generator, batches: int, window: int, windows: int, recency: float = 1
     ) -> np.ndarray:
-        """[batches, window, windows], in which every stored row is equally likely unless `recency` is above 1.
+        """Returns [batches, window, windows] places. Every row is equally likely unless `recency` is above 1.
 
         A window may run over an episode's end or the ring's head; `continues` is 0 there.
         """
@@ -150,8 +204,15 @@ class Replay:
         within = (first + np.arange(window)[:, None]) % sizes[stream]
         return (self.offsets[stream] + within).astype(np.int32)
 
+    def rarity(self, positions: np.ndarray) -> np.ndarray | None:
+        """Returns how rarely the log takes each action at these rows, or None if there is no such log."""
+        if self.logging_policy is None:
+            return None
+        # A row from an environment gets the log's last, which its `constraint` of 0 cancels.
+        return self.logging_policy.rarity(np.minimum(positions, len(self.logging_policy.states) - 1))
+
     def since(self, added: Sequence[int]) -> np.ndarray:
-        """The rows still held of those that came after `added` in each stream, stream by stream in order."""
+        """Returns the rows that came after the first `added` of each stream and are still held, in order."""
         return self.rows.take(self.positions_since(added), axis=0)
 
     def positions_since(self, added: Sequence[int]) -> np.ndarray:
@@ -163,12 +224,13 @@ class Replay:
 
     def to_tree(self) -> dict[str, Any]:
         held = [self.rows[offset : offset + size] for offset, size in zip(self.offsets, self.sizes, strict=True)]
-        return {"capacities": self.capacities, "added": self.added, "rows": held}
+        return {"capacities": self.capacities, "added": self.added, "rows": held, "logging_policy": self.logging_policy}
 
     @classmethod
     def from_tree(cls, layout: RowLayout, tree: dict[str, Any]) -> "Replay":
         replay = cls(layout, tree["capacities"])
         replay.added = list(tree["added"])
+        replay.logging_policy = tree["logging_policy"] and LoggingPolicy(*tree["logging_policy"])
         for offset, rows in zip(replay.offsets, tree["rows"], strict=False):
             if len(rows) == len(replay.rows):
                 # A full buffer may be too large to hold twice.

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from dropac.errors import InputError
 from dropac.inference.actions import Actions, BoxActions, Choices
-from dropac.inference.fields import ObservationLayout, Part
+from dropac.inference.observations import ObservationLayout, Part
 from dropac.inference.spaces import Spaces
 
 _SMALLEST_IMAGE_SIDE = 28
@@ -41,7 +41,7 @@ def _parts(space: spaces.Space, path: tuple[str | int, ...]) -> Iterator[Part]:
             "of features; if these are not pixels, wrap the environment in FlattenObservation."
         )
     elif isinstance(space, spaces.Box | spaces.MultiBinary):
-        yield Part(path, space.shape)
+        yield Part(path, space.shape, precise=not np.can_cast(space.dtype, np.float32))
     else:
         raise InputError(
             f"The observation space {space} is not supported. "

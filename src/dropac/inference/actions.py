@@ -1,14 +1,21 @@
-"""Between the learner's actions and those that an environment or a log uses.
+"""Converts between the learner's actions and those of an environment or a log.
 
-The learner's are vectors: a point of the unit box [-1, 1], or one-hot for a choice among labels.
+The learner's actions are vectors: a point of the unit box [-1, 1], or one-hot for a choice among labels.
 """
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dropac.errors import InputError
+
+if TYPE_CHECKING:
+    from dropac.inference.export import Graph
+
+_ROUNDING = 1e-6
 
 
 class BoxActions:
@@ -28,7 +35,7 @@ class BoxActions:
         self._is_unit_box = self.dtype == np.float32 and low.ndim == 1 and bool((self.bounds.T == [-1, 1]).all())
 
     def from_unit(self, unit: np.ndarray) -> np.ndarray:
-        """[..., size] in [-1, 1] to [..., *shape], always inside the bounds."""
+        """Maps [..., size] in [-1, 1] to [..., *shape], always inside the bounds."""
         if self._is_unit_box:
             return unit.astype(np.float32)
         action = self.centre + self.radius * unit
@@ -38,22 +45,37 @@ class BoxActions:
         return action.astype(self.dtype).reshape(unit.shape[:-1] + self.shape)
 
     def to_unit(self, action: Any) -> np.ndarray:
-        """In float64. An action on a bound or beyond it is exactly ±1."""
-        values = np.asarray(action, np.float64)
-        batch = values.shape[: values.ndim - len(self.shape)]
-        if values.shape[len(batch) :] != self.shape or not np.isfinite(values).all():
-            raise InputError(f"An action must be finite and of shape {self.shape}, but got {action!r}.")
-        flat = values.reshape(*batch, self.size)
+        """Maps [..., *shape] to float64 [..., size]. An action on a bound or beyond it is exactly ±1."""
+        flat = self._flat(action)
         unit = ((flat - self.centre) / np.where(self.radius > 0, self.radius, 1)).clip(-1, 1)
-        on_bound = (flat <= self.bounds[0]) | (flat >= self.bounds[1])
-        return unit if self.whole_numbers else np.where(on_bound, np.sign(unit), unit)
+        if self.whole_numbers:
+            return unit
+        # The ends as this dtype rounds them, which is what `from_unit` gives for ±1.
+        low, high = self.from_unit(np.repeat([[-1.0], [1.0]], self.size, 1)).reshape(2, -1)
+        return np.where((flat <= low) | (flat >= high), np.sign(unit), unit)
+
+    def reaches(self, action: Any) -> np.ndarray:
+        """Returns whether `from_unit` can give each action."""
+        distance = np.abs(self._flat(action) - self.centre)
+        return (distance <= self.radius + _ROUNDING * (self.radius + np.abs(self.centre))).all(-1)
+
+    @property
+    def is_clipped(self) -> bool:
+        """Whether the unit box maps to more than the bounds allow, as a log's range can in an environment."""
+        middle, half_range = self.bounds.mean(0), (self.bounds[1] - self.bounds[0] + self.whole_numbers) / 2
+        return bool((np.abs(self.centre - middle) + self.radius > half_range * (1 + _ROUNDING)).any())
 
     def log_volume(self, has_density: np.ndarray) -> np.ndarray:
-        """What turns a log density in these actions' units into one in the unit box, over the marked dimensions."""
+        """Returns what turns a log density in these units into one in the unit box, over the marked dimensions."""
         return (has_density * np.log(np.where(self.radius > 0, self.radius, 1))).sum(-1)
 
+    @property
+    def uniform_log_prob(self) -> float:
+        """The log density of a uniformly random action, in these units."""
+        return -self.size * math.log(2) - float(self.log_volume(np.ones(self.size)))
+
     def taken_by(self, other: "Actions") -> "BoxActions | None":
-        """The same mapping, with the shape, dtype and limits of `other`; None if that is of another kind."""
+        """Returns this mapping with the shape, dtype and limits of `other`; None if that is of another kind."""
         if not isinstance(other, BoxActions) or other.size != self.size:
             return None
         limited = BoxActions(other.low, other.high)
@@ -65,14 +87,30 @@ class BoxActions:
         """Whether this mapping reaches most of the range of `other`, an environment's, in every dimension."""
         return bool((self.radius >= 0.8 * other.radius).all())
 
+    def to_onnx(self, graph: "Graph", head: str) -> None:
+        """Adds the steps from the actor's first outputs to the model's `action`."""
+        unit = graph.cast(graph.op("Tanh", head), np.float64)
+        action = graph.op("Add", graph.op("Mul", unit, self.radius), self.centre)
+        if self.whole_numbers:
+            action = graph.op("Round", action)
+        action = graph.op("Min", graph.op("Max", action, self.bounds[0]), self.bounds[1])
+        graph.op("Reshape", graph.cast(action, self.dtype), np.array([-1, *self.shape]), output="action")
+
+    def to_tree(self) -> dict[str, Any]:
+        return {"low": self.low, "high": self.high}
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, BoxActions) and self.shape == other.shape and np.array_equal(self.bounds, other.bounds)
 
     def __str__(self) -> str:
         return f"actions from {self.low} to {self.high}"
 
-    def to_tree(self) -> dict[str, Any]:
-        return {"low": self.low, "high": self.high}
+    def _flat(self, action: Any) -> np.ndarray:
+        values = np.asarray(action, np.float64)
+        batch = values.shape[: values.ndim - len(self.shape)]
+        if values.shape[len(batch) :] != self.shape or not np.isfinite(values).all():
+            raise InputError(f"An action must be finite and of shape {self.shape}, but got {action!r}.")
+        return values.reshape(*batch, self.size)
 
 
 class Choices:
@@ -89,16 +127,37 @@ class Choices:
         return self.labels[one_hot.argmax(-1)]
 
     def to_unit(self, action: Any) -> np.ndarray:
-        one_hot = np.asarray(action)[..., None] == self.labels
-        if not one_hot.any(-1).all():
-            raise InputError(f"{action!r} is not among the {self}.")
-        return one_hot.astype(np.float32)
+        return (self.indices(action)[..., None] == np.arange(self.size)).astype(np.float32)
+
+    def indices(self, action: Any) -> np.ndarray:
+        """Returns the place of each action among the labels."""
+        actions = np.asarray(action)
+        try:
+            return np.array([self._places[label] for label in actions.ravel().tolist()], int).reshape(actions.shape)
+        except KeyError as error:
+            raise InputError(f"{error} is not among the {self}.") from None
+
+    def reaches(self, action: Any) -> np.ndarray:
+        """Returns whether each action is among the labels."""
+        return np.isin(action, self.labels)
+
+    @property
+    def uniform_log_prob(self) -> float:
+        return -math.log(self.size)
 
     def taken_by(self, other: "Actions") -> "Choices | None":
-        return self if isinstance(other, Choices) and {*self.labels.tolist()} <= {*other.labels.tolist()} else None
+        """Returns these choices if `other` has them all, and else None."""
+        return self if isinstance(other, Choices) and self._places.keys() <= other._places.keys() else None
 
     def covers(self, other: Any) -> bool:
         return self.size == other.size
+
+    def to_onnx(self, graph: "Graph", head: str) -> None:
+        """Adds the steps from the actor's logits to the model's `action`."""
+        graph.op("Gather", self.labels, graph.op("ArgMax", head, axis=1, keepdims=0), output="action")
+
+    def to_tree(self) -> dict[str, Any]:
+        return {"labels": self.labels.tolist()}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Choices) and self.labels.tolist() == other.labels.tolist()
@@ -106,8 +165,9 @@ class Choices:
     def __str__(self) -> str:
         return f"discrete actions {np.array2string(self.labels, threshold=12)}"
 
-    def to_tree(self) -> dict[str, Any]:
-        return {"labels": self.labels.tolist()}
+    @cached_property
+    def _places(self) -> dict[int | str, int]:
+        return {label: place for place, label in enumerate(self.labels.tolist())}
 
 
 Actions = BoxActions | Choices

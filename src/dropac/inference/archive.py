@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
+import zipfile
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from dropac.errors import DropacError, InputError
+from dropac.inference.migrations import upgrade
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
 
 
@@ -71,13 +73,26 @@ def read_archive(path: Path, kind: str) -> Iterator[dict[str, Any]]:
             arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
         if _checksum(header["contents"], arrays) != header["checksum"]:
             raise ValueError("its checksum does not match")
-        yield _decode(json.loads(header["contents"]), arrays)
+        tree = _decode(json.loads(header["contents"]), arrays)
+        upgrade(kind, header["format_version"], tree)
+        yield tree
     except DropacError:
         raise
     except (SafetensorError, LookupError, TypeError, ValueError) as error:
+        _refuse_stable_baselines_file(path)
         raise InputError(
             f"{path} is damaged, or is not a dropac {kind} ({type(error).__name__}: {error}). Use another copy of it."
         ) from error
+
+
+def _refuse_stable_baselines_file(path: Path) -> None:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if {"data", "policy.pth"} <= set(archive.namelist()):
+            raise InputError(
+                f"{path} is a Stable-Baselines3 model. It holds pickled code, so dropac does not open it. Load it "
+                "with Stable-Baselines3, then give the model to dropac.ope.evaluate, or its predict to an agent as "
+                "warmup_policy=lambda obs: model.predict(obs)[0]."
+            )
 
 
 def require_known_version(path: Path, version: int) -> None:

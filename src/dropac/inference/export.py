@@ -3,21 +3,25 @@
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dropac.errors import import_extra
-from dropac.inference.actions import BoxActions, Choices
 from dropac.inference.archive import write_atomically
-from dropac.inference.fields import Part
 from dropac.inference.policy import Policy
 
 # ONNX's own defaults are newer than onnxruntime reads.
 _OPSET, _IR_VERSION = 17, 8
 
 
-class _Graph:
+class Port(NamedTuple):
+    name: str
+    dtype: type
+    shape: tuple[int, ...]
+
+
+class Graph:
     def __init__(self) -> None:
         self.onnx = import_extra("onnx", "onnx", "Export")
         self.nodes: list[Any] = []
@@ -53,38 +57,38 @@ class _Graph:
 
 def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> Path:
     """Each part of the observation is an input, float32 or (for categories) int64; the output is `action`."""
-    graph, parts, actions = _Graph(), policy.spaces.observations.parts, policy.spaces.actions
-    x = graph.op("Concat", *(_features(graph, part) for part in parts), axis=1)
-    mean, inverse_spread, limit = policy.encoder
-    x = graph.op("Min", graph.op("Max", graph.op("Mul", graph.op("Sub", x, mean), inverse_spread), -limit), limit)
+    graph, actions = Graph(), policy.spaces.actions
+    inputs = input_ports(policy)
+    x = policy.encoder.scaling_onnx(graph, _features(graph, policy, inputs))
     for weight, bias in policy.actor[:-1]:
         x = graph.op("Relu", graph.op("Gemm", x, weight, bias))
     weight, bias = policy.actor[-1]
     # The head's first outputs give the deterministic action; any others are spreads.
     head = graph.op("Gemm", x, weight[:, : actions.size], bias[: actions.size])
-    _choice(graph, head, actions) if isinstance(actions, Choices) else _box_action(graph, head, actions)
-    inputs = [graph.port(part.name, np.int64 if part.ranges else np.float32, part.shape) for part in parts]
-    model = graph.serialised(inputs, graph.port("action", actions.dtype, actions.shape))
+    actions.to_onnx(graph, head)
+    model = graph.serialised([graph.port(*port) for port in inputs], graph.port("action", actions.dtype, actions.shape))
     write_atomically(Path(path), lambda partial: partial.write_bytes(model))
     return Path(path)
 
 
-def _features(graph: _Graph, part: Part) -> str:
-    flat = graph.op("Reshape", part.name, np.array([-1, math.prod(part.shape)]))
-    if part.ranges is None:
-        return flat
-    elements, switches = part.categories
-    return graph.cast(graph.op("Equal", graph.op("Gather", flat, elements, axis=1), switches), np.float32)
+def input_ports(policy: Policy) -> list[Port]:
+    """Returns the model's inputs. A policy that knows only a log's columns takes that log's features."""
+    layout = policy.spaces.observations
+    origin = -layout.unscaled_encoder().mean
+    # Rounding the input to float32 would then move a feature by a thousandth of its spread.
+    needs_float64 = (np.spacing(np.abs(origin)) * policy.encoder.inverse_spread > 1e-3).any()
+    real = np.float64 if needs_float64 else np.float32
+    ports = [Port(part.name, np.int64 if part.ranges else real, part.shape) for part in layout.parts]
+    return ports or [Port("observation", real, (layout.size,))]
 
 
-def _box_action(graph: _Graph, head: str, actions: BoxActions) -> None:
-    unit = graph.cast(graph.op("Tanh", head), np.float64)
-    action = graph.op("Add", graph.op("Mul", unit, actions.radius), actions.centre)
-    if actions.whole_numbers:
-        action = graph.op("Round", action)
-    action = graph.op("Min", graph.op("Max", action, actions.bounds[0]), actions.bounds[1])
-    graph.op("Reshape", graph.cast(action, actions.dtype), np.array([-1, *actions.shape]), output="action")
-
-
-def _choice(graph: _Graph, head: str, actions: Choices) -> None:
-    graph.op("Gather", actions.labels, graph.op("ArgMax", head, axis=1, keepdims=0), output="action")
+def _features(graph: Graph, policy: Policy, inputs: list[Port]) -> str:
+    """Adds the steps from the inputs to unscaled features, centred before the cast as `ObservationLayout` does."""
+    layout = policy.spaces.observations
+    flat = [graph.op("Reshape", port.name, np.array([-1, math.prod(port.shape)])) for port in inputs]
+    numbers = graph.op("Concat", *(graph.cast(each, np.float64) for each in flat), axis=1)
+    origin = np.zeros(len(layout.columns)) if layout.origin is None else layout.origin
+    if not layout.parts:
+        return graph.cast(graph.op("Sub", numbers, np.repeat(origin, np.maximum(layout.categories, 1))), np.float32)
+    values = graph.cast(graph.op("Sub", numbers, origin + layout.first_categories), np.float32)
+    return policy.encoder.one_hot_onnx(graph, values)

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from dropac.inference.encoder import Encoder as Encoder
 from dropac.maths.arrays import Array, namespace
 
-OBSERVATION_CLIP = 10.0
 _ZERO = np.zeros((), np.float32)
 """NumPy converts a Python number anew at every call."""
 
@@ -21,24 +21,6 @@ class Layer(NamedTuple):
 
 Network: TypeAlias = tuple[Layer, ...]
 Affine: TypeAlias = Callable[[Array, Layer], Array]
-
-
-class Encoder(NamedTuple):
-    mean: Array
-    inverse_spread: Array
-    limit: Array
-
-    @classmethod
-    def identity(cls, size: int) -> "Encoder":
-        return cls(*(np.full(size, value, np.float32) for value in (0, 1, np.finfo(np.float32).max)))
-
-    @classmethod
-    def standardising(cls, mean: np.ndarray, spread: np.ndarray) -> "Encoder":
-        return cls(*np.array([mean, 1 / spread, np.full_like(mean, OBSERVATION_CLIP)], np.float32))
-
-    def __call__(self, features: Array) -> Array:
-        xp = namespace(features)
-        return xp.minimum(xp.maximum((features - self.mean) * self.inverse_spread, -self.limit), self.limit)
 
 
 def initial_network(rng: np.random.Generator, sizes: Sequence[int]) -> Network:
@@ -59,6 +41,10 @@ def plain_affine(x: Array, layer: Layer) -> Array:
 
 def forward(network: Network, x: Array, rms_norm: bool = False, affine: Affine = plain_affine) -> Array:
     """[..., inputs] to [..., outputs]."""
+    return affine(last_hidden(network, x, rms_norm, affine), network[-1])
+
+
+def last_hidden(network: Network, x: Array, rms_norm: bool = False, affine: Affine = plain_affine) -> Array:
     xp = namespace(x)
     for layer in network[:-1]:
         x = affine(x, layer)
@@ -66,7 +52,7 @@ def forward(network: Network, x: Array, rms_norm: bool = False, affine: Affine =
             x = x * (1 / xp.sqrt((x * x).mean(-1, keepdims=True) + 1e-6))
         # The same ReLU twice: `maximum` is quicker in NumPy, and `where` has the cheaper gradient in JAX.
         x = np.maximum(x, _ZERO) if xp is np else xp.where(x <= 0, 0.0, x)
-    return affine(x, network[-1])
+    return x
 
 
 def initial_critic(

@@ -1,7 +1,7 @@
 """A trained policy, which acts through NumPy alone, and its file."""
 
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,8 @@ class Policy:
     """Marks of the logged episodes that it was trained or selected on, which `ope` leaves out."""
     training: dict[str, Any] = field(default_factory=dict)
     """Optimisers, models and running statistics, with which `SAC.load` goes on learning."""
+    rng: np.random.Generator | None = None
+    """The source of sampled actions. Unless given, it follows from the run's seed and step."""
 
     @cached_property
     def distribution(self) -> Distribution:
@@ -49,7 +51,7 @@ class Policy:
 
     @cached_property
     def _rng(self) -> np.random.Generator:
-        return stream(self.config.seed, Purpose.PREDICTION, self.steps)
+        return self.rng or stream(self.config.seed, Purpose.PREDICTION, self.steps)
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
@@ -72,6 +74,12 @@ class Policy:
 
         TD3 and DDPG clip their noise, so a dimension on a bound has a probability and not a density.
         """
+        reached = self.spaces.actions.reaches(action)
+        log_prob = np.full(reached.shape, -np.inf)
+        log_prob[reached] = self._log_prob_inside(features[reached], np.asarray(action)[reached])
+        return log_prob
+
+    def _log_prob_inside(self, features: np.ndarray, action: np.ndarray) -> np.ndarray:
         actions, distribution = self.spaces.actions, self.distribution
         unit = actions.to_unit(action)
         log_prob = distribution.log_prob(self.head(features).astype(np.float64), distribution.to_latent(unit))
@@ -81,8 +89,8 @@ class Policy:
 
     def head(self, features: np.ndarray) -> np.ndarray:
         """The actor's output, from which `distribution` gives actions and their densities."""
-        scaled = self.encoder(features) if self.config.normalise_observations else features
-        return forward(self.actor, scaled)
+        is_plain = not self.config.normalise_observations and self.spaces.observations.is_plain
+        return forward(self.actor, features if is_plain else self.encoder(features))
 
     def env_kwargs_for(self, env: Any) -> dict[str, Any]:
         """The constructor's arguments that it was trained with, if `env` is that environment's id."""
@@ -110,9 +118,9 @@ class Policy:
 
     def to_tree(self) -> dict[str, Any]:
         return {
-            "config": asdict(self.config),
+            "config": self.config.to_tree(),
             "spaces": self.spaces.to_tree(),
-            "normaliser": self.encoder,
+            "encoder": self.encoder,
             "actor": self.actor,
             "critics": self.critics,
             "reward_scale": self.reward_scale,
@@ -127,7 +135,7 @@ class Policy:
         return cls(
             config=Config.from_stored(tree["config"]),
             spaces=Spaces.from_tree(tree["spaces"]),
-            encoder=Encoder(*tree["normaliser"]),
+            encoder=Encoder(*tree["encoder"]),
             actor=as_network(tree["actor"]),
             critics=tuple(map(as_network, tree["critics"])),
             reward_scale=tree["reward_scale"],
@@ -141,17 +149,26 @@ class Policy:
         return f"<Policy: {self.config.algo} with {self.config.target}, {self.steps:,} steps>"
 
 
-def load(path: str | os.PathLike[str]) -> Policy:
-    """Reads a policy file, or the one policy in a run folder."""
-    with read_archive(_policy_file(Path(path)), "policy") as tree:
-        return Policy.from_tree(tree)
+def load(path: str | os.PathLike[str], seed: int | None = None) -> Policy:
+    """Reads a saved policy. It runs no code, and needs only NumPy and safetensors.
+
+    Args:
+        path: A policy file, or a run folder that holds one policy.
+        seed: Makes sampled actions repeat. Without it, they differ each time that the policy is loaded.
+    """
+    with read_archive(find_policy_file(Path(path)), "policy") as tree:
+        return replace(Policy.from_tree(tree), rng=np.random.default_rng(seed))
 
 
-def _policy_file(path: Path) -> Path:
-    for candidate in (path, Path(str(path).removesuffix(".zip") + _SUFFIX), path / POLICY_FILE):
+def find_policy_file(path: Path) -> Path:
+    """Returns the file that `path` names, with or without its extension, or the one policy in that folder."""
+    # Stable-Baselines3's callbacks name our files .zip, and its users leave that extension out.
+    stem = str(path).removesuffix(".zip")
+    for candidate in (path, Path(stem + _SUFFIX), Path(stem + ".zip"), path / POLICY_FILE):
         if candidate.is_file():
             return candidate
-    found = sorted(path.glob(f"*/{POLICY_FILE}")) or sorted(path.glob(f"*{_SUFFIX}"))
+    # macOS leaves a hidden `._NAME` beside each file that it copies.
+    found = sorted(path.glob(f"[!.]*/{POLICY_FILE}")) or sorted(path.glob(f"[!.]*{_SUFFIX}"))
     if len(found) > 1:
         raise InputError(f"{path} holds {len(found)} policies. Name one of them, such as {found[0]}.")
     if not found:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from dropac.errors import InputError
 from dropac.inference.actions import Actions, actions_from_tree
-from dropac.inference.fields import ObservationLayout
+from dropac.inference.observations import ObservationLayout
 
 
 class Spaces(NamedTuple):
@@ -12,15 +12,15 @@ class Spaces(NamedTuple):
     actions: Actions
 
     def acting_in(self, env: "Spaces") -> "Spaces":
-        """A policy's spaces as they apply in an environment, or an error if it cannot act there.
+        """Returns a policy's spaces as they apply in an environment. Raises `InputError` if it cannot act there.
 
-        A policy from a log knows columns and the range of the logged actions, so it asks for no more than those.
+        A policy from a log knows only the range of the logged actions, so it accepts an environment with a wider one.
         """
         if self.observations.schema is None:
-            actions = env.actions if self == env else None
+            actions = env.actions if self.actions == env.actions else None
         else:
-            actions = self.actions.taken_by(env.actions) if self.observations.reads(env.observations.columns) else None
-        if actions is None:
+            actions = self.actions.taken_by(env.actions)
+        if actions is None or not self.observations.reads(env.observations):
             raise InputError(
                 f"The policy is for {self}, but the environment has {env}. Use the environment that it was trained "
                 "for; a log must have the environment's observation columns and its numbers for the actions."
@@ -28,8 +28,7 @@ class Spaces(NamedTuple):
         return Spaces(self.observations, actions)
 
     def __str__(self) -> str:
-        parts = ", ".join(f"{part.name} of shape {part.shape}" for part in self.observations.parts)
-        return f"{parts} and {self.actions}"
+        return f"{self.observations} and {self.actions}"
 
     def to_tree(self) -> dict[str, Any]:
         return {"observations": self.observations.to_tree(), "actions": self.actions.to_tree()}

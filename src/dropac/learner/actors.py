@@ -36,6 +36,7 @@ class ActorInputs(NamedTuple):
     noise: Array
     q: Callable[[Array | None], Array]
     """The critics at the batch's states: of an action, or of every discrete action if given None."""
+    rarity: Array | None
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class PolicyRule(ABC):
         if not self.config.behaviour_weight:
             return value
         weight = self.config.behaviour_weight * jax.lax.stop_gradient(jnp.abs(value).mean())
-        return value - weight * batch.raw.constraint[:, 0] * ((mode - batch.action) ** 2).mean(-1)
+        return value - weight * batch.raw.constraint * ((mode - batch.action) ** 2).mean(-1)
 
 
 class SACActor(PolicyRule):
@@ -200,8 +201,8 @@ class DiscreteEnergy(KLActor):
 
     def loss(self, head: Array, given: ActorInputs) -> tuple[Array, Array]:
         config, state, batch, q = self.config, given.state, given.batch, given.q(None)
-        if config.behaviour_weight:
-            q = q - config.behaviour_weight * jnp.abs(q).mean() * batch.raw.constraint
+        if given.rarity is not None:
+            q = q - config.behaviour_weight * jnp.abs(q).mean() * batch.raw.constraint[:, None] * given.rarity
         # The softmax ignores a state's constant, and the network fits the differences better without it.
         advantage = q - q.mean(-1, keepdims=True)
         k, step = state.actor.adam.count // config.round_length, 0.0 if config.rounds else config.energy_step

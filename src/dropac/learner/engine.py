@@ -51,7 +51,10 @@ def pick(learner: Learner, replay: Replay, block: int) -> BatchIndices:
     rng, shape = stream(config.seed, Purpose.SAMPLING, block), (-1, config.policy_delay, config.batch_size)
     windows = config.batch_size // config.window
     positions = replay.positions(rng, updates, config.window, windows, config.recency).reshape(shape)
-    noise = rng.standard_normal((*positions.shape[:2], 2, config.batch_size, learner.layout.actions), np.float32)
+    noise = rng.standard_normal(
+        (*positions.shape[:2], 2, config.batch_size, 0 if learner.layout.discrete else learner.layout.actions),
+        np.float32,
+    )
     if learner.target.models == "none" or config.model_batch == "shared":
         return BatchIndices(positions, noise, None)
     model_rng = stream(config.seed, Purpose.MODEL_SAMPLING, block)
@@ -126,14 +129,24 @@ class SoloEngine(Engine):
     def compile(self, scales: RunningStats) -> None:
         if self._compiled is None:
             draws = example_indices(self.learner).gathered(np.zeros((1, self.learner.layout.width), np.float32))
+            draws = draws._replace(rarity=self._no_rarity())
             config, program = self.learner.config, partial(run_block, self.learner)
             size = config.batch_size * max(config.hidden) * max(*config.hidden, self.learner.layout.features)
             self._compiled = compiled(program, self.device, self._state, scales, draws, multiply_adds=size)
 
     def start(self, scales: RunningStats, replay: Replay, block: int) -> None:
-        draws = pick(self.learner, replay, block).gathered(replay.rows)
+        indices = pick(self.learner, replay, block)
+        draws = indices.gathered(replay.rows)
+        if (zeros := self._no_rarity()) is not None:
+            rarity = replay.rarity(indices.positions)
+            draws = draws._replace(rarity=zeros if rarity is None else rarity)
         (self._state, result), self._settled = self._compiled(self._state, scales, draws), None
         self._results.append(jax.copy_to_host_async(result))
 
     def finish(self) -> BlockResult:
         return jax.tree.map(np.array, self._results.popleft())
+
+    def _no_rarity(self) -> np.ndarray | None:
+        config, layout = self.learner.config, self.learner.layout
+        shape = (block_updates(config) // config.policy_delay, config.policy_delay, config.batch_size, layout.actions)
+        return np.zeros(shape, np.float32) if layout.discrete and config.behaviour_weight else None

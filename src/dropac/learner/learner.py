@@ -72,7 +72,9 @@ class Learner:
         )
 
     def batch(self, packed: Array, scales: RunningStats) -> Batch:
-        return Batch.of(self.layout.unpack(packed), scales, self.distribution)
+        rows, latent = self.layout.unpack(packed), self.layout.latent
+        rows = rows._replace(action=latent(rows.action), next_action=latent(rows.next_action))
+        return Batch.of(rows, scales, self.distribution)
 
     def policy_head(self, state: LearnerState, observation: Array) -> Array:
         """The output of π, the policy whose value the critics learn."""

@@ -59,7 +59,7 @@ class Population:
         self._settings = {name: np.array(each, np.float32) for name, each in values.items() if len(set(each)) > 1}
         self._rows_shape = (self.members, capacity, layout.width)
         statistics = RunningStats(
-            Encoder.identity(layout.features), *np.ones(len(RunningStats._fields) - 1, np.float32)
+            Encoder.identity(layout.categories), *np.ones(len(RunningStats._fields) - 1, np.float32)
         )
         self.inputs, self._state = (
             jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.members, *x.shape), x.dtype), tree)

@@ -83,4 +83,4 @@ def state_from_tree(like: LearnerState, tree: dict[str, np.ndarray]) -> LearnerS
 
 
 def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".").replace("target_params", "average")
+    return jax.tree_util.keystr(path, simple=True, separator=".")

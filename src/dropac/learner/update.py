@@ -33,6 +33,7 @@ class Minibatch(NamedTuple):
     """[2, rows, actions]: standard normal, for the actions proposed at s and at s′."""
     model_rows: Array | None
     """The models' own minibatch, if they have one."""
+    rarity: Array | None = None
 
 
 def update(
@@ -109,7 +110,7 @@ def _improve_policy(
 ) -> tuple[LearnerState, Metrics]:
     rule, batch = learner.rule, learner.batch(draw.rows, scales)
     q = partial(learner.q, state.critics.params[: rule.n_actor_critics], batch.observation)
-    given = ActorInputs(state, batch, draw.noise[0], q)
+    given = ActorInputs(state, batch, draw.noise[0], q, draw.rarity)
 
     def loss(actor: Network) -> Any:
         head = forward(actor, batch.observation, affine=trained_affine)

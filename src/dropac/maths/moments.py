@@ -7,6 +7,7 @@ import numpy as np
 
 class Moments(NamedTuple):
     total: int
+    """The number of values."""
     mean: np.ndarray
     variance: np.ndarray
 
@@ -14,20 +15,28 @@ class Moments(NamedTuple):
     def empty(cls, *shape: int) -> "Moments":
         return cls(0, np.zeros(shape), np.zeros(shape))
 
-    def including(self, values: np.ndarray) -> "Moments":
-        """These moments merged with those of `values` along its first axis (Chan et al. 1979)."""
-        total = self.total + len(values)
-        share = len(values) / total
-        shift = values.mean(0, dtype=np.float64) - self.mean
-        within = (1 - share) * self.variance + share * values.var(0, dtype=np.float64)
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Moments":
+        """Returns the moments of `values` along its first axis."""
+        return cls(len(values), values.mean(0, dtype=np.float64), values.var(0, dtype=np.float64))
+
+    def merged(self, other: "Moments") -> "Moments":
+        """Returns the moments of both sets of values together (Chan et al. 1979)."""
+        total = self.total + other.total
+        share = other.total / total
+        shift = other.mean - self.mean
+        within = (1 - share) * self.variance + share * other.variance
         return Moments(total, self.mean + share * shift, within + share * (1 - share) * shift**2)
 
+    def including(self, values: np.ndarray) -> "Moments":
+        return self.merged(Moments.of(values))
+
     def spread(self) -> np.ndarray:
-        """The standard deviation, or 1 where the values vary by no more than float32 rounding."""
+        """Returns the standard deviation, or 1 where the values vary by no more than float32 rounding."""
         std = np.sqrt(self.variance)
         return np.where(std > 1e-7 * np.abs(self.mean) + 1e-20, std, 1.0)
 
     def magnitude(self) -> np.ndarray:
-        """The root mean square, or 1 where every value is 0."""
+        """Returns the root mean square, or 1 where every value is 0."""
         root_mean_square = np.sqrt(self.variance + self.mean**2)
         return np.where(root_mean_square > 1e-20, root_mean_square, 1.0)

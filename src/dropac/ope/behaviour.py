@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dropac.data.logs.log import Log
+from dropac.data.replay import LoggingPolicy
+from dropac.maths.distributions import Categorical
 from dropac.maths.streams import Purpose, stream
 from dropac.ope.episodes import folds, on_rows
 from dropac.ope.kernel import ActionRange
@@ -32,8 +34,8 @@ class Propensities(NamedTuple):
 class TrainingPropensities(NamedTuple):
     log_propensities: np.ndarray
     """[rows], in the log's units."""
-    action_log_probs: np.ndarray | None
-    """For discrete actions: the fitted log μ̂(·|s), as [rows, labels]."""
+    logging_policy: LoggingPolicy | None
+    """For discrete actions: the fitted μ̂(·|s) at every row."""
     notes: tuple[str, ...]
 
 
@@ -48,7 +50,7 @@ def training_propensities(log: Log, seed: int) -> TrainingPropensities:
         found, every = _believed(log, table, cache(lambda: _cross_fit(log, table, 1, seed))), None
     else:
         fitted = every = _fit_every_action(log, table, seed)
-        found = _believed(log, table, lambda: fitted[np.arange(len(log)), log.actions].astype(float))
+        found = _believed(log, table, cache(lambda: _log_propensities(fitted, log.actions)))
     return TrainingPropensities(found.log_propensities, every, found.notes)
 
 
@@ -116,10 +118,16 @@ def _cross_fit(log: Log, table: Table | None, count: int, seed: int) -> np.ndarr
     return fitted
 
 
-def _fit_every_action(log: Log, table: Table | None, seed: int) -> np.ndarray:
+def _log_propensities(policy: LoggingPolicy, actions: np.ndarray) -> np.ndarray:
+    chunks = np.array_split(np.arange(len(actions)), len(actions) // 4096 + 1)
+    found = [Categorical().log_probs(policy.logits(rows))[np.arange(len(rows)), actions[rows]] for rows in chunks]
+    return np.concatenate(found, dtype=float)
+
+
+def _fit_every_action(log: Log, table: Table | None, seed: int) -> LoggingPolicy:
     if table is not None:
-        return tabular_behaviour(table).astype(np.float32)[table.states]
+        return LoggingPolicy(table.states, tabular_behaviour(table).astype(np.float32))
     from dropac.ope.behaviour_network import BehaviourNetwork
 
     model = BehaviourNetwork(log)
-    return model.action_log_probs(model.fit(np.ones(log.n_episodes, bool), stream(seed, Purpose.FITTED_BEHAVIOUR)))
+    return model.logging_policy(model.fit(np.ones(log.n_episodes, bool), stream(seed, Purpose.FITTED_BEHAVIOUR)))

@@ -6,7 +6,9 @@ import jax
 import numpy as np
 
 from dropac.data.logs.log import Log
-from dropac.inference.network import Network, forward, initial_network
+from dropac.data.logs.rows import network_inputs
+from dropac.data.replay import LoggingPolicy
+from dropac.inference.network import Network, forward, initial_network, last_hidden
 from dropac.learner.state import TrainState
 from dropac.maths.arrays import Array, namespace, special
 from dropac.maths.distributions import LOG_STD_RANGE, Categorical
@@ -38,7 +40,8 @@ def _update_block(state: TrainState, block: tuple[Array, Array, Array | None], l
 
 class BehaviourNetwork:
     def __init__(self, log: Log) -> None:
-        self.log, self.observations = log, fitting.standardised(log.observations)(log.observations)
+        self.log = log
+        self.values, self.encoder = network_inputs(log)
         if log.schema.action_labels is not None:
             self.actions, self.sides, self.outputs = log.actions.astype(np.int32), None, len(log.schema.action_labels)
             self.log_volume = np.zeros(len(log))
@@ -52,7 +55,7 @@ class BehaviourNetwork:
     def fit(self, episodes: np.ndarray, rng: np.random.Generator) -> Network:
         learning, checking = fitting.Split.of(self.log, episodes, rng)
         return fitting.fit_while_improving(
-            initial_network(rng, [self.observations.shape[1], *fitting.HIDDEN, self.outputs]),
+            initial_network(rng, [len(self.encoder.mean), *fitting.HIDDEN, self.outputs]),
             lambda state, rate: _update_block(state, self._batch(fitting.minibatches(learning, rng)), rate),
             lambda network: -float(_log_likelihood(network, *self._batch(checking)).mean()),
             _MOST_BLOCKS,
@@ -63,11 +66,10 @@ class BehaviourNetwork:
         scaled = fitting.in_chunks(lambda some: _log_likelihood(network, *self._batch(some)), rows)
         return scaled - self.log_volume[rows]
 
-    def action_log_probs(self, network: Network) -> np.ndarray:
-        logits = fitting.in_chunks(
-            lambda rows: forward(network, self.observations[rows], True), np.arange(len(self.log))
-        )
-        return Categorical().log_probs(logits)
+    def logging_policy(self, network: Network) -> LoggingPolicy:
+        rows = np.arange(len(self.log))
+        hidden = fitting.in_chunks(lambda some: last_hidden(network, self.encoder(self.values[some]), True), rows)
+        return LoggingPolicy(rows, hidden, network[-1])
 
     def _batch(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        return self.observations[rows], self.actions[rows], None if self.sides is None else self.sides[rows]
+        return self.encoder(self.values[rows]), self.actions[rows], None if self.sides is None else self.sides[rows]

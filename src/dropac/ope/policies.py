@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dropac.data.logs.for_policy import policy_features
 from dropac.data.logs.log import Log
 from dropac.data.logs.matching import action_order, unknown_categories
+from dropac.data.logs.rows import policy_values
 from dropac.errors import InputError
 from dropac.inference.actions import BoxActions, Choices
 from dropac.inference.fields import label_key
@@ -68,7 +68,7 @@ def _of_dropac_policy(log: Log, policy: Policy, stochastic: bool, rng: np.random
         raise InputError(f"The policy has {actions}, unlike the log. If they are the same, give --actions {kind}.")
     notes = () if schema is None else unknown_categories(log.schema, schema)
     step = max(1, _CELLS_AT_ONCE // max(policy.spaces.observations.size, *policy.config.hidden))
-    features = policy_features(log, policy.spaces.observations)[0]
+    features = policy_values(log, policy.spaces.observations)
     chunks = [slice(first, first + step) for first in range(0, len(log), step)]
     if isinstance(actions, Choices):
         head, kind_of = np.concatenate([policy.head(features[rows]) for rows in chunks]).astype(float), Categorical()

@@ -25,7 +25,7 @@ class Table(NamedTuple):
         """None if the log calls for a network."""
         if log.schema.action_labels is None:
             return None
-        rows = np.ascontiguousarray(log.observations + np.float32(0))  # Adding 0 turns −0 into 0.
+        rows = np.ascontiguousarray(log.values + np.float32(0))  # Adding 0 turns −0 into 0.
         distinct, states = np.unique(rows.view(f"V{rows[0].nbytes}")[:, 0], return_inverse=True)
         shape = len(distinct), len(log.schema.action_labels)
         recur = shape[0] <= max(_FEW_STATES, len(log) / _VISITS_A_STATE)

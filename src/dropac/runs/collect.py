@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from dropac.data.logs.read import read_log
 from dropac.envs.source import opened_for_evaluation
 from dropac.envs.stepping import Stepper, Transition
 from dropac.errors import InputError
-from dropac.inference.actions import Actions, BoxActions
+from dropac.inference.actions import Actions, BoxActions, Choices
 from dropac.inference.fields import column_key
+from dropac.inference.observations import ObservationLayout
 from dropac.inference.policy import Policy, load
 from dropac.maths.distributions import ClippedGaussian
 from dropac.maths.streams import Purpose, stream
@@ -22,96 +23,119 @@ from dropac.training.collector import uniform_actions
 from dropac.training.episodes import Episodes
 from dropac.training.rollouts import play
 
+if TYPE_CHECKING:
+    from dropac.agents.agent import Agent
+
 
 def collect(
-    policy: Any, env: Any, episodes: int = 10, seed: int = 0, explore: float = 0.0, noise: str | None = None
+    policy: "Agent | Policy | str | os.PathLike[str]",
+    env: Any,
+    episodes: int = 10,
+    seed: int = 0,
+    explore: float = 0.0,
+    noise: str | None = None,
 ) -> Log:
-    """Plays `episodes` with sampled actions. The policy is an agent, a `Policy`, a path, or "uniform".
+    """Plays episodes with sampled actions, and returns them as a log.
 
-    With probability `explore`, an action is drawn uniformly instead. The log holds observed rewards only.
+    Args:
+        policy: An agent, a policy, the path of one, or "uniform".
+        env: A Gymnasium id, an environment, or a function that makes one.
+        episodes: How many episodes to play.
+        seed: Seeds the environment and the actions.
+        explore: The probability of a uniformly random action, in place of the policy's.
+        noise: Corrupts the rewards on purpose, as KIND:LEVEL. The log then holds the corrupted rewards only.
     """
+    found: object
     if isinstance(policy, str | os.PathLike):
-        policy = None if policy == "uniform" else load(policy)
-    policy = getattr(policy, "policy", policy)
-    if policy is not None and not isinstance(policy, Policy):
+        found = None if policy == "uniform" else load(policy)
+    else:
+        found = getattr(policy, "policy", policy)
+    if found is not None and not isinstance(found, Policy):
         raise InputError('collect needs a dropac policy, or "uniform": only their propensities are known.')
-    with opened_for_evaluation(env, policy.env_kwargs_for(env) if policy else {}, noise, None) as stepper:
+    with opened_for_evaluation(env, found.env_kwargs_for(env) if found else {}, noise, None) as stepper:
         assert stepper is not None
-        return record(policy, stepper, episodes, seed, explore)
+        return record(found, stepper, episodes, seed, explore)
 
 
 def record(policy: Policy | None, stepper: Stepper, episodes: int, seed: int, explore: float) -> Log:
-    """With no policy, every action is uniform."""
-    episodes, seed = checked("episodes", episodes, Count), checked("seed", seed, Whole)
+    """As `collect`, in an environment that is open. With no policy, every action is uniform."""
+    episodes = checked("episodes", episodes, Count)
+    rng = stream(checked("seed", seed, Whole), Purpose.EXPLORATION)
     explore = 1.0 if policy is None else checked("explore", explore, Fraction)
-    actions, rng = stepper.own_spaces.actions, stream(seed, Purpose.EXPLORATION)
+    layout, actions = stepper.own_spaces
     if stepper.count > 1 or (isinstance(actions, BoxActions) and actions.whole_numbers):
         raise InputError("collect needs one environment, with Discrete actions or a Box of floats.")
     if policy is not None:
         stepper.serve(policy.spaces)
         policy = replace(policy, spaces=stepper.spaces)
+        _require_inside(policy.spaces.actions)
+    read = stepper.spaces.observations.reader_of(layout)
     stepper.serve_columns()
-    seen: list[np.ndarray] = []
-    taken: list[np.ndarray] = []
+    numbers, values, taken = [], [], []
     outcomes: list[Transition] = []
 
-    def act(columns: np.ndarray) -> np.ndarray:
+    def act(shown: np.ndarray) -> np.ndarray:
+        numbers.append(shown[0])
+        values.append(read(stepper.observations[0]))
         if policy is None or rng.random() < explore:
             action = actions.from_unit(uniform_actions(actions, 1, rng)[0])
         else:
-            action = policy.act(policy.spaces.observations.from_columns(columns), rng)
-        seen.append(columns[0])
+            action = policy.act(values[-1][None], rng)
         taken.append(action[0].copy())
         return action
 
     def watch(progress: Episodes) -> None:
         outcomes.extend(step._replace(info={}) for step in progress.last_transitions if step is not None)
-        del seen[len(outcomes) :], taken[len(outcomes) :]
+        # A vector environment may spend a step on a reset, which is no transition.
+        del numbers[len(outcomes) :], values[len(outcomes) :], taken[len(outcomes) :]
 
     play(act, stepper, episodes, seed, watch)
-    observations, logged = np.array(seen), np.array(taken)
-    following, rewards, _, terminated, truncated, _ = map(np.array, zip(*outcomes, strict=True))
+    next_numbers, rewards, _, terminated, truncated, _ = map(np.array, zip(*outcomes, strict=True))
     table = {"reward": rewards, "terminated": terminated, "truncated": truncated & ~terminated}
-    table |= {"action_logp": _log_propensities(policy, actions, explore, observations, logged)}
-    return _as_log(policy, actions, table, observations, following, logged)
+    table["action_logp"] = _log_propensities(policy, actions, explore, np.array(values), np.array(taken))
+    for name, now, then in zip(_column_names(policy, layout), np.transpose(numbers), next_numbers.T, strict=True):
+        table |= {f"obs_{name}": now, f"next_obs_{name}": then}
+    return _as_log(table, actions, np.array(taken))
+
+
+def _require_inside(actions: Actions) -> None:
+    if isinstance(actions, BoxActions) and actions.is_clipped:
+        raise InputError(
+            f"The policy's log had actions beyond the environment's {actions}, so the propensities of its clipped "
+            "actions are not known. Train it with the environment named: --env, or from_log(log, env=)."
+        )
 
 
 def _log_propensities(
-    policy: Policy | None, actions: Actions, explore: float, observations: np.ndarray, taken: np.ndarray
+    policy: Policy | None, actions: Actions, explore: float, values: np.ndarray, taken: np.ndarray
 ) -> np.ndarray:
-    uniform = np.full(len(taken), uniform_actions(actions, 0, np.random.default_rng())[1])
-    if isinstance(actions, BoxActions):
-        uniform -= actions.log_volume(np.ones(actions.size))
+    """Returns those of the mixture of the policy and, with probability `explore`, a uniform one."""
+    uniform = np.full(len(taken), actions.uniform_log_prob)
     if policy is None or explore == 1:
         return uniform
-    own = np.full(len(taken), -np.inf)
-    known = np.isin(taken, getattr(policy.spaces.actions, "labels", ())) if actions.discrete else slice(None)
-    own[known] = policy.log_prob(policy.spaces.observations.from_columns(observations[known]), taken[known])
+    own = policy.log_prob(values, taken)
     if explore == 0:
         return own
     if isinstance(policy.distribution, ClippedGaussian):
-        # An action on a bound has a probability, beside which any density counts for nothing.
-        uniform[(np.abs(policy.spaces.actions.to_unit(taken)) >= 1).any(-1)] = -np.inf
+        # An action on a bound of the policy's has a probability, beside which any density counts for nothing.
+        on_bound = (np.abs(policy.spaces.actions.to_unit(taken)) >= 1).any(-1)
+        uniform[on_bound & np.isfinite(own)] = -np.inf
     return np.logaddexp(math.log1p(-explore) + own, math.log(explore) + uniform)
 
 
-def _as_log(
-    policy: Policy | None,
-    actions: Actions,
-    table: dict[str, np.ndarray],
-    observations: np.ndarray,
-    following: np.ndarray,
-    taken: np.ndarray,
-) -> Log:
-    """A policy from a log gets its own column names back."""
-    schema = policy and policy.spaces.observations.schema
-    names = [str(index) for index in range(observations.shape[1])]
-    if schema and len(schema.observation_columns) == len(names):
-        names = [column_key(column.name) for column in schema.observation_columns]
-    for stem, values in (("obs", observations), ("next_obs", following)):
-        table |= {f"{stem}_{name}": column for name, column in zip(names, values.T, strict=True)}
-    if not isinstance(actions, BoxActions):
+def _column_names(policy: Policy | None, env: ObservationLayout) -> list[str]:
+    """Returns the environment's names, or those of the log that the policy was trained on."""
+    layout = env if policy is None else policy.spaces.observations
+    order = layout.order_in(env)
+    if order is None:
+        return [column.key for column in env.columns]
+    return [column_key(layout.columns[i].name) for i in np.argsort(order)]
+
+
+def _as_log(table: dict[str, np.ndarray], actions: Actions, taken: np.ndarray) -> Log:
+    if isinstance(actions, Choices):
         log = read_log(table | {"action": taken}, actions="discrete")
         return replace(log.matched_to(replace(log.schema, action_labels=tuple(actions.labels.tolist()))), notes=())
-    table |= {f"action_{index}": column for index, column in enumerate(taken.reshape(len(taken), -1).T)}
-    return replace(read_log(table, actions="continuous"), action_bounds=tuple(actions.bounds), notes=())  # type: ignore[arg-type]
+    columns = {f"action_{i}": column for i, column in enumerate(taken.reshape(len(taken), -1).T)}
+    low, high = actions.bounds
+    return replace(read_log(table | columns, actions="continuous"), action_bounds=(low, high), notes=())

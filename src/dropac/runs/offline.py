@@ -8,10 +8,9 @@ import numpy as np
 
 from dropac.config import Config
 from dropac.data.logs.log import Log
-from dropac.data.logs.rows import rows_of, spaces_of
-from dropac.data.replay import Replay, RowLayout, require_memory
+from dropac.data.logs.rows import replay_of, spaces_of
+from dropac.data.replay import RowLayout, require_memory
 from dropac.envs.noise import corrupted_rewards
-from dropac.inference.fields import LogSchema
 from dropac.inference.policy import Policy
 from dropac.inference.spaces import Spaces
 from dropac.learner.learner import Learner
@@ -35,12 +34,11 @@ class Validation(NamedTuple):
         return {"observed_mean": value, "logged_mean": float(self.log.returns(gamma).mean())}
 
     def to_tree(self) -> dict[str, Any]:
-        plain = {"schema": self.log.schema.to_json(), "episode_ids": np.arange(self.log.n_episodes)}
-        return {"log": vars(self.log) | plain, "marks": self.marks}
+        return {"log": self.log.to_tree(), "marks": self.marks}
 
     @classmethod
     def from_tree(cls, tree: dict[str, Any]) -> "Validation":
-        return cls(Log(**tree["log"] | {"schema": LogSchema.from_json(tree["log"]["schema"])}), tree["marks"])
+        return cls(Log.from_tree(tree["log"]), tree["marks"])
 
 
 def offline_loop(
@@ -54,11 +52,11 @@ def offline_loop(
     if config.noise is not None:
         observed = replace(log, rewards=corrupted_rewards(log, config.noise, config.seed))
     training = observed.select(trained_on)
-    log_propensities, action_log_probs, notes = training_propensities(training, config.seed)
+    log_propensities, logging_policy, notes = training_propensities(training, config.seed)
     for note in notes:
         warnings.warn(note, stacklevel=4)
-    rows = rows_of(training, spaces, learner.distribution, log_propensities, action_log_probs)
-    loop = Loop(learner, spaces, Replay.holding(learner.layout, rows), env_id)
+    replay = replay_of(training, spaces, learner.distribution, log_propensities, logging_policy)
+    loop = Loop(learner, spaces, replay, env_id)
     loop.learn_offline(remember(log.select(trained_on), log))
     return loop, Validation(observed.select(scored_on), remember(log.select(scored_on), log)) if len(
         scored_on

@@ -19,13 +19,15 @@ _USUAL_ROWS = 10_000
 class Statistics:
     def __init__(self, config: Config, spaces: Spaces) -> None:
         self.config = config
+        self.layout = spaces.observations
+        self._one_hot = Encoder.identity(self.layout.categories)
         self.observations, self.rewards = Moments.empty(spaces.observations.size), Moments.empty()
         self.largest_reward = 0.0
         self.scored = np.zeros((2, 0))
         """Recent rewards, and the reward model's residuals on them."""
 
     def observe(self, rows: Rows) -> None:
-        self.observations = self.observations.including(rows.observation)
+        self.observations = self.observations.merged(self._one_hot.moments(rows.observation))
         self.rewards = self.rewards.including(rows.reward)
         self.largest_reward = max(self.largest_reward, float(np.abs(rows.reward).max()))
 
@@ -37,9 +39,10 @@ class Statistics:
 
     def scales(self) -> RunningStats:
         config, seen = self.config, self.observations
-        encoder = Encoder.identity(len(seen.mean))
         if config.normalise_observations:
-            encoder = Encoder.standardising(seen.mean, seen.spread())
+            encoder = Encoder.standardising(seen.mean, seen.spread(), self.layout.categories)
+        else:
+            encoder = self.layout.unscaled_encoder()
         eta = config.eta
         if eta is None:
             eta = adapted_eta(self.scored[0], self.scored[1], float(self.rewards.variance))

@@ -29,18 +29,19 @@ def assemble(table: Table, options: ReadOptions) -> Log:
     unused = [name for name in table.names if name not in used]
     notes = table.notes + episodes.notes + seen.notes + actions.notes
     return Log(
-        observations=seen.current,
+        values=seen.current,
         actions=actions.values[episodes.order],
         rewards=rewards[episodes.order],
         terminated=episodes.on_last_rows(episodes.terminated),
         truncated=episodes.on_last_rows(~episodes.terminated),
-        next_observations=seen.following,
+        next_values=seen.following,
         has_next=seen.has_next,
         log_propensities=None if propensities is None else propensities[episodes.order],
         starts=episodes.starts,
         episode_ids=episodes.ids,
         schema=LogSchema(seen.columns, actions.columns, actions.labels),
         notes=notes + ((f"Unused columns: {listed(unused)}.",) if unused else ()),
+        source_rows=episodes.order,
     )
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dropac.inference.fields import column_key, label_key
+from dropac.inference.fields import label_key
 
 if TYPE_CHECKING:
     from dropac.data.logs.log import Log
@@ -25,12 +25,16 @@ def episode_fingerprints(log: "Log") -> Hashes:
 
 
 def _observation_hashes(log: "Log") -> Hashes:
-    names = [
-        f"obs {column_key(column.name)} {label_key(category)}"
-        for column in log.schema.observation_columns
-        for category in column.categories or ("",)
-    ]
-    return _row_hashes(names, log.observations)
+    total = np.zeros(len(log), np.uint64)
+    for column, values in zip(log.schema.observation_columns, log.values.T, strict=True):
+        if column.categories is None:
+            total += _number_hashes(f"obs {column.key} ", values)
+        else:
+            names = [f"obs {column.key} {label_key(category)}" for category in column.categories]
+            # The last is that of an unknown category.
+            hashes = np.concatenate([*(_number_hashes(name, np.ones(1)) for name in names), np.zeros(1, np.uint64)])
+            total += hashes[values.astype(int)]
+    return total
 
 
 def _action_hashes(log: "Log") -> Hashes:

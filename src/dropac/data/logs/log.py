@@ -1,13 +1,15 @@
 """A log in memory: flat arrays with one row a step, sorted by episode and step."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dropac.data.logs.fingerprints import episode_fingerprints
-from dropac.data.logs.matching import action_order, features_in, unknown_categories
+from dropac.data.logs.matching import action_order, unknown_categories, values_in
+from dropac.inference.encoder import Encoder
 from dropac.inference.fields import LogSchema
 
 
@@ -15,15 +17,18 @@ from dropac.inference.fields import LogSchema
 class Log:
     """N steps in E episodes, without padding: episode e is the rows `starts[e]:starts[e + 1]`."""
 
-    observations: NDArray[np.float32]
-    """(N, F), with text columns one-hot encoded."""
+    values: NDArray[np.floating]
+    """(N, columns): the observation's numbers, and for a column of categories each row's index among them.
+
+    They are float32, unless some column needs float64 to keep its differences.
+    """
     actions: NDArray[Any]
     """int64 (N,) indices into `schema.action_labels`, or float64 (N, A) in the log's units."""
     rewards: NDArray[np.float64]
     terminated: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
     """An episode's last row has exactly one of `terminated` and `truncated`; no other row has either."""
-    next_observations: NDArray[np.float32]
+    next_values: NDArray[np.floating]
     has_next: NDArray[np.bool_]
     """False on a last row for which the log gave no next observation; the row's own stands in."""
     log_propensities: NDArray[np.float64] | None
@@ -35,6 +40,23 @@ class Log:
     """(low, high), each (A,), where the source states them."""
     notes: tuple[str, ...] = ()
     """Sentences for the user about how the source was read."""
+    doubts: tuple[str, ...] = ()
+    """Those of the notes that can make an estimate wrong."""
+    unfinished: NDArray[np.bool_] | None = None
+    """(E,): the episodes that the export cut short. Their last rows count as truncated. None if there are none."""
+    unused: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """Some columns that have no role, each (N,): numbers, or integer indices of categories."""
+    source_rows: NDArray[np.int64] | None = None
+    """(N,): each row's place in the source. None if that is not known."""
+
+    @cached_property
+    def observations(self) -> NDArray[np.floating]:
+        """(N, features), with each column of categories one-hot. It is built when first asked for."""
+        return self._one_hot(self.values)
+
+    @cached_property
+    def next_observations(self) -> NDArray[np.floating]:
+        return self._one_hot(self.next_values)
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -74,16 +96,19 @@ class Log:
         rows = np.arange(starts[-1]) + np.repeat(self.starts[chosen] - starts[:-1], lengths)
         return replace(
             self,
-            observations=self.observations[rows],
+            values=self.values[rows],
             actions=self.actions[rows],
             rewards=self.rewards[rows],
             terminated=self.terminated[rows],
             truncated=self.truncated[rows],
-            next_observations=self.next_observations[rows],
+            next_values=self.next_values[rows],
             has_next=self.has_next[rows],
             log_propensities=None if self.log_propensities is None else self.log_propensities[rows],
             starts=starts,
             episode_ids=self.episode_ids[chosen],
+            unfinished=None if self.unfinished is None else self.unfinished[chosen],
+            unused={name: column[rows] for name, column in self.unused.items()},
+            source_rows=None if self.source_rows is None else self.source_rows[rows],
         )
 
     def fingerprints(self) -> NDArray[np.uint64]:
@@ -102,10 +127,23 @@ class Log:
         bounds = self.action_bounds
         return replace(
             self,
-            observations=features_in(self.schema, schema, self.observations),
-            next_observations=features_in(self.schema, schema, self.next_observations),
+            values=values_in(self.schema, schema, self.values),
+            next_values=values_in(self.schema, schema, self.next_values),
             actions=order[self.actions] if self.discrete else self.actions[:, order],
             action_bounds=None if bounds is None else (bounds[0][order], bounds[1][order]),
             schema=schema,
             notes=self.notes + unknown_categories(self.schema, schema),
         )
+
+    def to_tree(self) -> dict[str, Any]:
+        """Returns plain data for a checkpoint, in which episodes are numbered from 0."""
+        tree = {each.name: getattr(self, each.name) for each in fields(self)}
+        return tree | {"schema": self.schema.to_json(), "episode_ids": np.arange(self.n_episodes)}
+
+    @classmethod
+    def from_tree(cls, tree: dict[str, Any]) -> "Log":
+        tree = tree | {"schema": LogSchema.from_json(tree["schema"])}
+        return cls(**tree)
+
+    def _one_hot(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
+        return Encoder.identity([column.n_categories for column in self.schema.observation_columns]).one_hot(values)

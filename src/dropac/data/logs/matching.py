@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dropac.errors import InputError
-from dropac.inference.fields import LogSchema, column_key, label_key
+from dropac.inference.fields import LogSchema, column_key, label_key, order_by_name, recoded
 
 
-def features_in(own: LogSchema, wanted: LogSchema, features: NDArray[np.float32]) -> NDArray[np.float32]:
-    if own.observation_columns == wanted.observation_columns:
-        return features
-    return wanted.features(own.values(features))
+def values_in(own: LogSchema, wanted: LogSchema, values: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Returns a log's values in the columns and categories of another schema."""
+    order = order_by_name([column.name for column in own.observation_columns], wanted.observation_columns)
+    return recoded(values, own.observation_columns, wanted.observation_columns, order)
 
 
 def unknown_categories(own: LogSchema, wanted: LogSchema) -> tuple[str, ...]:

@@ -8,20 +8,20 @@ from numpy.typing import NDArray
 from dropac.data.logs.cells import NEEDS_VALUE, categories, finite_numbers, holds_text
 from dropac.data.logs.episodes import Episodes
 from dropac.data.logs.escaping import unescape
-from dropac.data.logs.limits import category_limit, check_size
+from dropac.data.logs.limits import category_limit
 from dropac.data.logs.roles import Roles, listed
 from dropac.data.logs.table import Table
 from dropac.errors import InputError
 from dropac.inference.fields import Column
 
-Features = NDArray[np.float32]
+Values = NDArray[np.floating]
 
 
 @dataclass(frozen=True)
 class Observations:
     columns: tuple[Column, ...]
-    current: Features
-    following: Features
+    current: Values
+    following: Values
     has_next: NDArray[np.bool_]
     notes: tuple[str, ...]
 
@@ -29,8 +29,7 @@ class Observations:
 def read_observations(table: Table, roles: Roles, episodes: Episodes) -> Observations:
     order = episodes.order
     columns = tuple(_column(table, roles, feature, len(order)) for feature in roles.observations)
-    check_size(len(order), sum(column.width for column in columns))
-    current = _features(table, columns, roles.observations, order)
+    current = _values(table, columns, roles.observations, order)
     has_next = np.ones(len(order), bool)
     has_next[episodes.last_rows] = False
     following = current[np.arange(len(order)) + has_next]
@@ -38,8 +37,9 @@ def read_observations(table: Table, roles: Roles, episodes: Episodes) -> Observa
     notes: tuple[str, ...] = (f"Columns read as categories: {listed(text)}.",) if text else ()
     if roles.next_observations:
         given = _rows_with_next(table, list(roles.next_observations.values()))[order]
-        stated = _features(table, columns, roles.next_observations, order)
+        stated = _values(table, columns, roles.next_observations, order)
         notes += _breaks(table, stated, following, given & has_next, order)
+        current, following = (each.astype(np.result_type(each, stated), copy=False) for each in (current, following))
         np.copyto(following, stated, where=given[:, None])
         has_next |= given
     return Observations(columns, current, following, has_next, notes)
@@ -61,18 +61,28 @@ def _column(table: Table, roles: Roles, feature: str, rows: int) -> Column:
     return Column(feature, tuple(sorted(labels)))
 
 
-def _features(table: Table, columns: tuple[Column, ...], names: dict[str, str], order: NDArray[np.int64]) -> Features:
-    features = np.zeros((len(order), sum(column.width for column in columns)), np.float32)
-    at = 0
-    for column in columns:
+def _values(table: Table, columns: tuple[Column, ...], names: dict[str, str], order: NDArray[np.int64]) -> Values:
+    values: Values = np.empty((len(order), len(columns)), np.float32)
+    for at, column in enumerate(columns):
         if column.categories is None:
-            features[:, at] = finite_numbers(table, names[column.name], may_be_empty=True)[order]
+            numbers = finite_numbers(table, names[column.name], may_be_empty=True)
+            if values.dtype == np.float32 and _needs_float64(numbers):
+                values = values.astype(np.float64)
+            values[:, at] = numbers[order]
         else:
             text = table.text(names[column.name])
-            encoded = column.encode(np.array([unescape(label) for label in text.labels], dtype=object))
-            features[:, at : at + column.width] = encoded[text.codes[order]]
-        at += column.width
-    return features
+            indices = column.encode(np.array([unescape(label) for label in text.labels], dtype=object))
+            values[:, at] = indices[text.codes[order]]
+    return values
+
+
+def _needs_float64(numbers: NDArray[np.float64]) -> bool:
+    """Whether rounding to float32 would merge whole numbers, or move one by a noticeable share of the range."""
+    low, high = np.fmin.reduce(numbers), np.fmax.reduce(numbers)
+    tolerated = min(1e-5 * (high - low), 0.5)
+    if not 0 < tolerated < np.finfo(np.float32).eps * max(-low, high):
+        return False
+    return bool(np.nanmax(np.abs(numbers - numbers.astype(np.float32))) > tolerated)
 
 
 def _rows_with_next(table: Table, names: list[str]) -> NDArray[np.bool_]:
@@ -86,8 +96,8 @@ def _rows_with_next(table: Table, names: list[str]) -> NDArray[np.bool_]:
 
 def _breaks(
     table: Table,
-    stated: Features,
-    following: Features,
+    stated: Values,
+    following: Values,
     comparable: NDArray[np.bool_],
     order: NDArray[np.int64],
 ) -> tuple[str, ...]:

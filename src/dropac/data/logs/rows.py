@@ -1,83 +1,162 @@
-"""A log as the learner's rows."""
+"""A log as networks read it: the spaces of a policy for it, that policy's values, and the learner's packed rows."""
+
+from dataclasses import replace
 
 import numpy as np
 
-from dropac.data.logs.for_policy import policy_features
 from dropac.data.logs.log import Log
-from dropac.data.replay import RowLayout, Rows
+from dropac.data.replay import LoggingPolicy, Replay, RowLayout, Rows
 from dropac.errors import InputError
-from dropac.inference.actions import BoxActions, Choices
-from dropac.inference.fields import ObservationLayout, Part
+from dropac.inference.actions import Actions, BoxActions, Choices
+from dropac.inference.encoder import Encoder
+from dropac.inference.fields import order_by_element, order_by_name, recoded
+from dropac.inference.observations import ObservationLayout
 from dropac.inference.spaces import Spaces
 from dropac.maths.distributions import Distribution, SquashedGaussian
 
-_NEVER_LOGGED = 15.0
-"""The constraint on an action that the log never shows: as if it were e⁻¹⁵ as likely as the usual one."""
 _LEAST_NARROWNESS = 0.005
+_MOST_OUT_OF_BOUNDS = 1 / 3
+"""The share of logged actions that may lie outside an environment's bounds, as noise does before it is clipped."""
 
 
 def spaces_of(log: Log, env: Spaces | None) -> Spaces:
-    """The spaces of a policy for this log: the environment's if there is one, else what the log shows."""
-    schema = log.schema
-    observations = ObservationLayout((Part((), (schema.n_features,)),), schema)
-    if schema.action_labels is not None:
-        actions: BoxActions | Choices = Choices(schema.action_labels)
-    else:
-        actions = BoxActions(*(log.action_bounds or (log.actions.min(0), log.actions.max(0))))
-    if env is None:
-        return Spaces(observations, actions)
-    if not observations.reads(env.observations.columns) or actions.taken_by(env.actions) is None:
-        raise InputError(
-            f"The log has {len(schema.observation_columns)} observation columns and {actions}, but the environment "
-            f"has {env}. Choose the columns with --obs, or the kind of action with --actions."
-        )
-    if not any(column.categories for column in schema.observation_columns):
-        observations = ObservationLayout(env.observations.parts, schema)
-    return Spaces(observations, env.actions)
+    """Returns the spaces of a policy for this log: the environment's if there is one, else what the log shows."""
+    observations = ObservationLayout((), log.schema)
+    actions = _logged_actions(log)
+    if env is not None:
+        if not observations.reads(env.observations) or actions.taken_by(env.actions) is None:
+            raise InputError(
+                f"The log has {observations} and {actions}, but the environment has {env}. Choose or rename the "
+                "columns with --obs, or give the kind of action with --actions."
+            )
+        _require_same_units(log, env.actions)
+        observations, actions = _with_parts(observations, env.observations), env.actions
+    _centre(observations, log)
+    return Spaces(observations, actions)
 
 
-def rows_of(
+def policy_values(log: Log, layout: ObservationLayout, next_step: bool = False) -> np.ndarray:
+    """Returns the log's observations, or its next observations, as the [rows, columns] values that a policy reads."""
+    return layout.centred(_in_columns_of(layout, log, log.next_values if next_step else log.values))
+
+
+def network_inputs(log: Log) -> tuple[np.ndarray, Encoder]:
+    """Returns float32 values of the log's observations, and the encoder that standardises a batch of them."""
+    layout = spaces_of(log, None).observations
+    values = layout.centred(log.values)
+    moments = Encoder.identity(layout.categories).moments(values)
+    return values, Encoder.standardising(moments.mean, moments.spread(), layout.categories)
+
+
+def replay_of(
     log: Log,
     spaces: Spaces,
     distribution: Distribution,
     log_propensities: np.ndarray,
-    action_log_probs: np.ndarray | None,
-) -> np.ndarray:
-    """Packed rows, less those whose episode was cut with no next observation to bootstrap from."""
-    actions, usable = spaces.actions, log.has_next | log.terminated
-    if isinstance(actions, Choices):
-        assert action_log_probs is not None
-        one_hot = actions.to_unit(np.array(log.schema.action_labels))
-        unit, log_mu = one_hot[log.actions], log_propensities
-        rarity = np.minimum(action_log_probs.max(1, keepdims=True) - action_log_probs, _NEVER_LOGGED)
-        constraint = rarity @ one_hot + _NEVER_LOGGED * (1 - one_hot.sum(0))
-    else:
-        unit = actions.to_unit(log.actions.reshape(-1, *actions.shape))
-        log_mu = log_propensities + actions.log_volume((np.abs(unit) < 1) | isinstance(distribution, SquashedGaussian))
-        constraint = np.full((len(log), 1), _narrowness(log_mu, actions.size))
-    latent = distribution.to_latent(unit)
-    continues = ~(log.terminated | log.truncated) & np.roll(usable, -1)
-    fields = Rows(
-        *policy_features(log, spaces.observations),
-        action=latent,
-        log_mu=log_mu,
-        reward=log.rewards,
-        terminated=log.terminated,
-        continues=continues,
-        constraint=constraint,
-        next_action=np.roll(latent, -1, 0) * continues[:, None],
-        next_log_mu=np.roll(log_mu, -1) * continues,
-    )
+    logging_policy: LoggingPolicy | None,
+) -> Replay:
+    """Returns a buffer of the log's rows, less those whose episode was cut with nothing to bootstrap from."""
+    usable = log.has_next | log.terminated
     if not usable.any():
         raise InputError(
             "No row of this log has a next observation or ends its episode, so there is nothing to learn from. "
             "If each row stands alone, use --one-step."
         )
-    return RowLayout.of(spaces).pack(fields)[slice(None) if usable.all() else usable]
+    actions = spaces.actions
+    if isinstance(actions, Choices):
+        assert logging_policy is not None
+        indices = actions.indices(np.array(log.schema.action_labels))
+        order = np.full(actions.size, -1)
+        order[indices] = np.arange(len(indices))
+        logging_policy = logging_policy.reordered(order)._replace(states=logging_policy.states[usable])
+        action, log_mu, constraint = indices[log.actions, None], log_propensities, 1.0
+    else:
+        unit = actions.to_unit(log.actions.reshape(-1, *actions.shape))
+        has_density = (np.abs(unit) < 1) | isinstance(distribution, SquashedGaussian)
+        action, log_mu = distribution.to_latent(unit), log_propensities + actions.log_volume(has_density)
+        constraint = _narrowness(log_mu, actions.size)
+    continues = ~(log.terminated | log.truncated) & np.roll(usable, -1)
+    rows = Rows(
+        observation=policy_values(log, spaces.observations),
+        next_observation=policy_values(log, spaces.observations, next_step=True),
+        action=action,
+        log_mu=log_mu,
+        reward=log.rewards,
+        terminated=log.terminated,
+        continues=continues,
+        constraint=constraint,
+        next_action=np.roll(action, -1, 0) * continues[:, None],
+        next_log_mu=np.roll(log_mu, -1) * continues,
+    )
+    layout = RowLayout.of(spaces)
+    return Replay.holding(layout, layout.pack(rows)[slice(None) if usable.all() else usable], logging_policy)
+
+
+def _logged_actions(log: Log) -> Actions:
+    if log.schema.action_labels is not None:
+        return Choices(log.schema.action_labels)
+    return BoxActions(*(log.action_bounds or (log.actions.min(0), log.actions.max(0))))
+
+
+def _require_same_units(log: Log, env: Actions) -> None:
+    if not isinstance(env, BoxActions):
+        return
+    share = (np.abs(log.actions - env.centre) > 1.05 * env.radius).mean(0).max()
+    if share > _MOST_OUT_OF_BOUNDS:
+        raise InputError(
+            f"{share:.0%} of the log's actions lie outside the environment's {env}: they run from "
+            f"{log.actions.min():.4g} to {log.actions.max():.4g}. Convert them to its units, or clip them if it does."
+        )
+
+
+def _with_parts(own: ObservationLayout, env: ObservationLayout) -> ObservationLayout:
+    """Returns the log's columns in the environment's order and types, unless they hold text that it does not."""
+    order = own.order_in(env)
+    if order is None or any(mine and not env.categories[i] for mine, i in zip(own.categories, order, strict=True)):
+        return own
+    assert own.schema is not None
+    columns = tuple(own.columns[i] for i in np.argsort(order))
+    return ObservationLayout(env.parts, replace(own.schema, observation_columns=columns))
+
+
+def _centre(layout: ObservationLayout, log: Log) -> None:
+    is_precise = log.values.dtype == np.float64
+    layout.centre_on(
+        np.median(_in_columns_of(layout, log, log.values), 0) if is_precise else np.zeros(len(layout.columns))
+    )
+
+
+def _in_columns_of(layout: ObservationLayout, log: Log, values: np.ndarray) -> np.ndarray:
+    source = log.schema.observation_columns
+    if layout.schema is not None:
+        order = order_by_name([column.name for column in source], layout.columns)
+    else:
+        order = _order_for_environment(layout, log)
+    values = recoded(values, source, layout.columns, order)
+    for i in np.flatnonzero(layout.categories) if layout.parts else ():
+        if (values[:, i] < 0).any():
+            raise InputError(f"The log's column {source[order[i]].name!r} holds values outside the policy's space.")
+    return values
+
+
+def _order_for_environment(layout: ObservationLayout, log: Log) -> list[int]:
+    logged = ObservationLayout((), log.schema)
+    order = logged.order_in(layout)
+    if order is not None:
+        return np.argsort(order).tolist()
+    # The log may hold more than the policy reads, if names say which columns are which.
+    names = [column.name for column in logged.columns]
+    wanted = order_by_element(names, [column.name for column in layout.columns]) if len(layout.parts) > 1 else None
+    if wanted is None:
+        raise InputError(
+            f"The policy reads {len(layout.columns)} observation columns ({layout}), but the log has {logged}. "
+            "Choose or rename them with --obs."
+        )
+    return wanted
 
 
 def _narrowness(log_mu: np.ndarray, dimensions: int) -> float:
-    """The share of a uniform policy's variance that the logging policy lacks, going by their entropies.
+    """Returns the share of a uniform policy's variance that the logging policy lacks, going by their entropies.
 
     A log that tries every action needs no constraint, and one would only pull the policy to the middle of the box.
     """

@@ -65,14 +65,14 @@ def _columns(log: Log, as_text: bool) -> dict[str, NDArray[Any]]:
     columns = {
         "episode": np.repeat(ids, log.lengths),
         "step": log.steps,
-        **_observations(log, "obs", log.observations, np.ones(len(log), bool), as_text),
+        **_observations(log, "obs", log.values, np.ones(len(log), bool), as_text),
         **_actions(log),
         "reward": log.rewards,
         "terminated": log.terminated,
         "truncated": log.truncated,
     }
     if _states_next(log):
-        columns |= _observations(log, "next_obs", log.next_observations, log.has_next, as_text)
+        columns |= _observations(log, "next_obs", log.next_values, log.has_next, as_text)
     if log.log_propensities is not None:
         columns["action_logp"] = log.log_propensities
     return {name: np.ascontiguousarray(column) for name, column in columns.items()}
@@ -81,20 +81,20 @@ def _columns(log: Log, as_text: bool) -> dict[str, NDArray[Any]]:
 def _states_next(log: Log) -> bool:
     """Whether the next observations say anything that the following rows do not."""
     inner = ~(log.terminated | log.truncated)
-    differs = (log.next_observations[:-1] != log.observations[1:]).any(axis=1)
+    differs = (log.next_values[:-1] != log.values[1:]).any(axis=1)
     return bool(log.has_next[~inner].any() or (differs & inner[:-1]).any())
 
 
 def _observations(
-    log: Log, stem: str, features: NDArray[np.float32], given: NDArray[np.bool_], as_text: bool
+    log: Log, stem: str, source: NDArray[np.floating], given: NDArray[np.bool_], as_text: bool
 ) -> dict[str, NDArray[Any]]:
     columns = {}
-    for name, values in log.schema.values(features).items():
+    for name, values in log.schema.cells(source).items():
         if values.dtype == object:
             cells = np.where(given, _cells(values.tolist()), np.array(None))
         else:
             # Text is parsed as float64, and rounding twice can miss a float32 by one bit.
-            cells = np.where(given, values, np.nan).astype(np.float64 if as_text else np.float32)
+            cells = np.where(given, values, np.nan).astype(np.float64 if as_text else source.dtype)
         columns[f"{stem}_{column_key(name)}"] = cells
     return columns
 
