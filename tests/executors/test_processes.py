@@ -56,6 +56,13 @@ def test_a_failure_to_save_after_a_signal_is_told(tmp_path):
         executor.run(lambda index, record: signal.raise_signal(signal.SIGINT))
 
 
+@pytest.mark.parametrize(("cores", "gigabytes", "slots"), [(64, 500, 10), (4, 500, 4), (64, 1.6, 3), (64, 0.1, 1)])
+def test_workers_fit_the_cores_and_the_memory(monkeypatch, cores, gigabytes, slots):
+    monkeypatch.setattr(processes, "core_count", lambda: cores)
+    monkeypatch.setattr(processes, "available_memory", lambda: int(gigabytes * 1e9))
+    assert ProcessExecutor([None] * 10).description == f"on the CPU, {slots} at a time"
+
+
 def test_a_dead_worker_is_replaced_and_the_other_jobs_go_on(tmp_path, capfd):
     options = {"env_kwargs": {"folder": str(tmp_path)}, "checkpoint_every": 20}
     crashing = job(tmp_path / "crashing", "workers:Crashing-v0", 40, **options)

@@ -21,13 +21,15 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock
 
 from dropac.executors.executor import Died, Ended, Executor, Message, OnProgress, Task, redirect_output, run_task
-from dropac.resources import allowed_cores, core_count
+from dropac.resources import allowed_cores, available_memory, core_count
 from dropac.runs.jobs import Job, Outcome, finish
 from dropac.runs.signals import STOP_SIGNALS, deferred_signals
 from dropac.training.records import Record
 
 _CONTEXT = multiprocessing.get_context("spawn")
 _POLL_SECONDS = 0.1
+_WORKER_BYTES = 500_000_000
+"""Roughly what a worker needs with a small buffer. Most of it is JAX."""
 
 Tasks = Mapping[int, Task]
 """What one worker runs at the same time, by the jobs' indices."""
@@ -37,7 +39,7 @@ class ProcessExecutor(Executor):
     """Each worker takes one job after another, so it imports JAX only once."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
-        slots = min(len(jobs), core_count())
+        slots = min(len(jobs), core_count(), max(available_memory() // _WORKER_BYTES, 1))
         super().__init__(jobs, slots, "on the CPU" + (f", {slots} at a time" if len(jobs) > 1 else ""))
         self._workers: list[_Worker] = []
 
