@@ -20,7 +20,7 @@ from dropac.inference.network import Encoder, Layer
 from dropac.learner.learner import Learner
 from dropac.learner.state import RunningStats
 from dropac.maths.distributions import Categorical
-from dropac.training.collector import Actor
+from dropac.training.sources import Actor
 
 GAMMA, STATES, ACTIONS = 0.8, 6, 3
 SMALL = {"gamma": GAMMA, "hidden": (32, 32), "reward_hidden": (32,), "batch_size": 32, "device": "cpu"}

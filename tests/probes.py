@@ -74,7 +74,7 @@ def breaking(at=137):
 
 
 def stored_rows(agent):
-    replay = agent._session.loop.replay
+    replay = agent._run.loop.replay
     return replay.layout.unpack(replay.since([0] * len(replay.added)))
 
 

@@ -23,8 +23,8 @@ from dropac.envs.noise import with_noise
 from dropac.envs.stepping import PlainStepper
 from dropac.inference.network import forward
 from dropac.learner.state import alpha_of
+from dropac.runs.checkpoint import read_snapshot
 from dropac.runs.folder import RunFolder
-from dropac.runs.stored import stored_loop
 
 GAMMA, SIGMA = 0.8, 20.0
 SMALL = {"hidden": (16,), "reward_hidden": (16,), "batch_size": 32, "learning_starts": 300, "eval_episodes": 0}
@@ -35,7 +35,7 @@ MDP = TabularMDP(np.full((2, 2, 2), 0.5), [[10.0, 30.0], [10.0, 30.0]], [0.5, 0.
 def trained(kind, env, folder, steps, **options):
     with kind(env, out=folder / "run", gamma=GAMMA, **SMALL | options) as agent:
         agent.learn(steps)
-    return stored_loop(RunFolder.found_in(folder / "run")[0])
+    return read_snapshot(RunFolder.found_in(folder / "run")[0])
 
 
 def anchored(loop, env):
@@ -57,12 +57,12 @@ def run(tmp_path_factory):
     options = {"noise": f"gaussian:{SIGMA}", "eta": 0.5, "window": 2, "tau": 0.002, "target_entropy": 0.6}
     loop = trained(dropac.EnergyAC, TabularEnv(MDP), folder, 1500, **options)
     states = np.eye(2, dtype=np.float32)
-    observation, policy = loop.scales.encoder(states), softmax(loop.policy().head(states).astype(float), -1)
+    observation, policy = loop.stats.encoder(states), softmax(loop.policy.head(states).astype(float), -1)
     return SimpleNamespace(
         loop=loop,
         policy=policy,
         q=MDP.q(policy, GAMMA),
-        critic=loop.learner.q(loop.engine.state().critics.target_params, observation, None) * loop.scales.reward_scale,
+        critic=loop.learner.q(loop.state.critics.target_params, observation, None) * loop.stats.reward_scale,
         behaviour=softmax(forward(behaviour_policy(loop, 1600).network, observation), -1),
         found=diagnose(folder / "run", TabularEnv(MDP), targets=["td", "reward-model", "dr-raw", "dr"]),
     )
@@ -189,9 +189,9 @@ class Constant(gym.Env):
 
 def test_sacs_reference_holds_its_entropy_bonus_in_reward_units(tmp_path):
     loop = trained(dropac.SAC, Constant(), tmp_path, 400, initial_alpha=1.0, target="td", policy_tau=1)
-    heads = loop.policy().head(np.zeros((100_000, 1), np.float32))
+    heads = loop.policy.head(np.zeros((100_000, 1), np.float32))
     distribution = loop.learner.distribution
     entropy = -distribution.log_prob(heads, distribution.draw(heads, np.random.default_rng(0))).mean()
-    bonus = 10 * loop.config.reward_unit * float(alpha_of(loop.engine.state())) * entropy
+    bonus = 10 * loop.config.reward_unit * float(alpha_of(loop.state)) * entropy
     assert bonus > 3
     assert reference_in(loop, Constant(), 5000).values.mean() == pytest.approx((10 + GAMMA * bonus) / (1 - GAMMA), 0.03)

@@ -18,7 +18,7 @@ from probes import TINY, TINY_FLAGS, Probe, same_weights
 import dropac
 from dropac.envs.source import opened
 from dropac.inference.archive import read_archive, write_archive
-from dropac.training.episodes import Episodes
+from dropac.training.rollouts import Episodes
 
 FAMILIES = ("gymnasium.envs.classic_control", "gymnasium.envs.mujoco")
 TASKS = [name for name, spec in gym.registry.items() if str(spec.entry_point).startswith(FAMILIES)]

@@ -18,9 +18,9 @@ from dropac.errors import InputError
 from dropac.inference.policy import Policy, load
 from dropac.runs.environments import Environments
 from dropac.runs.folder import RunFolder
-from dropac.runs.session import Session, UserObjects
+from dropac.runs.run import Run, UserObjects
 from dropac.runs.sinks import Watcher, progress_bars, require_tensorboard, tensorboard
-from dropac.runs.summary import denoising_in_words, draw_curve, summarise
+from dropac.runs.summary import denoising_in_words
 
 FilePath = str | os.PathLike[str]
 
@@ -92,46 +92,44 @@ class Agent:
         """
         if env is not None:
             self.set_env(env)
-        session = self._session or self._start()
-        if reset_num_timesteps and session.loop.collector is not None:
-            session.loop.collector.episodes.running = []
-        goal = session.goal
+        run = self._run or self._start()
+        if reset_num_timesteps and run.collector is not None:
+            run.collector.episodes.abandon()
+        goal = run.goal
         if total_timesteps is not None or goal == 0:
-            goal = session.loop.steps + checked("total_timesteps", total_timesteps, Whole)
+            goal = run.steps + checked("total_timesteps", total_timesteps, Whole)
         callbacks = callback if isinstance(callback, list | tuple) else [] if callback is None else [callback]
         shown = progress_bar or self.verbose > 0
         with ExitStack() as stack:
-            watchers = [stack.enter_context(watching(each, self, session, goal)) for each in callbacks]
+            watchers = [stack.enter_context(watching(each, self, run, goal)) for each in callbacks]
             if self.tensorboard_log is not None:
                 folder = Path(self.tensorboard_log) / (tb_log_name or type(self).__name__)
                 watchers.append(stack.enter_context(tensorboard(folder, 0)))
             if shown:
                 watchers.append(stack.enter_context(self._progress(goal)))
-            session.run(goal, watchers)
-        if session.recorder is not None:
-            summarise(session)
-            draw_curve([session.recorder.folder], session.recorder.folder.curve)
-        if shown and (words := denoising_in_words(**session.loop.denoising())):  # type: ignore[arg-type]
+            run.train(goal, watchers, bool(watchers))
+        run.finish()
+        if shown and (words := denoising_in_words(**run.loop.denoising())):  # type: ignore[arg-type]
             print(words, file=sys.stderr)
         return self
 
     @property
     def config(self) -> Config:
-        return self._session.config if self._session else Config.from_options(self._settings)
+        return self._run.config if self._run else Config.from_options(self._settings)
 
     @property
     def policy(self) -> Policy:
         """The policy as it is now, which later learning leaves unchanged."""
-        return self._session.loop.policy() if self._session else self._saved  # type: ignore[return-value]
+        return self._run.loop.policy() if self._run else self._saved  # type: ignore[return-value]
 
     @property
     def num_timesteps(self) -> int:
-        return self._session.loop.steps if self._session else self.policy.steps
+        return self._run.steps if self._run else self.policy.steps
 
     @property
     def denoising(self) -> dict[str, float | None]:
         """`eta`, and the share of the reward's variance that is `unexplained` by the reward model."""
-        return (self._session or self._start()).loop.denoising()
+        return (self._run or self._start()).loop.denoising()
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
@@ -145,8 +143,8 @@ class Agent:
 
     def evaluate(self, episodes: int = 10, seed: int = 0, stochastic: bool = False) -> dict[str, Any]:
         """The fields of `dropac evaluate --json`."""
-        if self._session is not None:
-            envs = self._session.envs
+        if self._run is not None:
+            envs = self._run.envs
         else:
             env = stored_id(self.policy.env_id) if self._code.eval_env is None else None
             envs = Environments(self.config, env, self._code.eval_env)
@@ -163,15 +161,15 @@ class Agent:
 
     def set_env(self, env: Any) -> None:
         """Learns in this environment from now on. The buffer is kept, and with it any log."""
-        if self._session is not None:
-            self._session.switch_to(env)
+        if self._run is not None:
+            self._run.switch_to(env)
         else:
             self._code, self._settings = self._code._replace(env=env), self._settings | _NEW_ENVIRONMENT
             self._start()
 
     def get_env(self) -> Any:
         """The training environment, the first if there are several; None while none is open."""
-        stepper = self._session and self._session.envs.stepper
+        stepper = self._run and self._run.envs.stepper
         return stepper and stepper.envs[0]
 
     def get_vec_normalize_env(self) -> Any:
@@ -183,8 +181,8 @@ class Agent:
 
     def close(self) -> None:
         """Closes the environments that the agent made. An instance that it was given stays open."""
-        if self._session is not None:
-            self._session.close()
+        if self._run is not None:
+            self._run.close()
 
     def __enter__(self) -> Self:
         return self
@@ -204,23 +202,23 @@ class Agent:
         if self.tensorboard_log is not None:
             require_tensorboard()
         self.logger = Logger()
-        self._session: Session | None = None
+        self._run: Run | None = None
         self._saved: Policy | None = None
         self._settings = settings
 
-    def _start(self, log: Any = None) -> Session:
+    def _start(self, log: Any = None) -> Run:
         if self.config.tensorboard and self._out is None:
             raise InputError("tensorboard=True writes into the run folder. Give out=, or use tensorboard_log=.")
         if self._code.env is None and self._saved is not None:
             self._code = self._code._replace(env=stored_id(self._saved.env_id))
         if log is None:
-            session = Session.online(self._settings, self._code, self._saved)
+            run = Run.online(self._settings, self._code, self._saved)
         else:
-            session = Session.offline(self._settings, self._code, log)
+            run = Run.from_log(self._settings, self._code, log)
         if self._out is not None:
-            session.record_into(Path(self._out))
-        self._session = session
-        return session
+            run.record_into(Path(self._out))
+        self._run = run
+        return run
 
     @contextmanager
     def _progress(self, goal: int) -> Iterator[Watcher]:
@@ -269,5 +267,5 @@ def resume(path: FilePath, env: Any = None, **keywords: Any) -> Agent:
     kind = _CLASSES[folder.manifest().config.algo]
     agent = kind.__new__(kind)
     agent._take(keywords, env)
-    agent._session = Session.resumed(folder, agent._code, agent._settings)
+    agent._run = Run.resume(folder, agent._code, agent._settings)
     return agent

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from dropac.errors import InputError
-from dropac.runs.session import Session
+from dropac.runs.run import Run
 from dropac.runs.sinks import Watcher
-from dropac.training.records import Record
+from dropac.training.loop import Record
 
 
 class Logger:
@@ -30,7 +30,7 @@ class Logger:
 
 
 @contextmanager
-def watching(callback: Any, agent: Any, session: Session, goal: int) -> Iterator[Watcher]:
+def watching(callback: Any, agent: Any, run: Run, goal: int) -> Iterator[Watcher]:
     variables = {"self": agent, "total_timesteps": goal}
     if hasattr(callback, "init_callback"):
         callback.init_callback(agent)
@@ -40,25 +40,25 @@ def watching(callback: Any, agent: Any, session: Session, goal: int) -> Iterator
             callback.update_locals(step_variables)
             return callback.on_step()
 
-        yield _at_every_step(on_step, variables, session)
+        yield _at_every_step(on_step, variables, run)
         callback.on_training_end()
     elif not callable(callback):
         raise InputError(f"A callback is a function of one record, or one of Stable-Baselines3's; got {callback!r}.")
     elif _required_arguments(callback) == 2:
-        yield _at_every_step(callback, variables, session)
+        yield _at_every_step(callback, variables, run)
     else:
         yield lambda records: not any([_says_stop(callback(record)) for record in records])  # noqa: C419
 
 
-def _at_every_step(on_step: Callable[..., Any], variables: dict[str, Any], session: Session) -> Watcher:
-    last_step, logger = session.loop.steps, variables["self"].logger
+def _at_every_step(on_step: Callable[..., Any], variables: dict[str, Any], run: Run) -> Watcher:
+    last_step, logger = run.steps, variables["self"].logger
 
     def watch(records: list[Record]) -> bool:
         nonlocal last_step
-        if session.loop.steps == last_step:
+        if run.steps == last_step:
             return True
-        last_step = session.loop.steps
-        answer = on_step(variables | _step_variables(session, records), {})
+        last_step = run.steps
+        answer = on_step(variables | _step_variables(run, records), {})
         if logger.unsent:
             records.append({"kind": "callback", "step": last_step} | logger.unsent)
             logger.unsent = {}
@@ -67,10 +67,10 @@ def _at_every_step(on_step: Callable[..., Any], variables: dict[str, Any], sessi
     return watch
 
 
-def _step_variables(session: Session, records: list[Record]) -> dict[str, Any]:
-    if session.loop.collector is None:
+def _step_variables(run: Run, records: list[Record]) -> dict[str, Any]:
+    if run.collector is None:
         return {"rewards": np.zeros(0), "dones": np.zeros(0, bool), "infos": []}
-    episodes = session.loop.collector.episodes
+    episodes = run.collector.episodes
     transitions = [transition for transition in episodes.last_transitions if transition is not None]
     dones = [transition.terminated or transition.truncated for transition in transitions]
     ended = (record for record in records if record["kind"] == "episode")

@@ -4,7 +4,7 @@ from typing import Any
 
 from dropac.errors import InputError
 from dropac.learner.targets import CriticTarget
-from dropac.runs.session import UserObjects
+from dropac.runs.run import UserObjects
 
 # For each of Stable-Baselines3's keywords that we lack: the values that mean what we do anyway, and our way.
 _FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {

@@ -1,8 +1,9 @@
 """`dropac evaluate`, `dropac collect` and `dropac export`."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import tyro
 
@@ -12,6 +13,7 @@ from dropac.cli.output import number, print_result, with_interval
 from dropac.errors import InputError
 
 if TYPE_CHECKING:
+    from dropac.envs.stepping import Stepper
     from dropac.inference.policy import Policy
 
 
@@ -22,13 +24,13 @@ class Rollouts:
     policy: tyro.conf.Positional[Path]
     """A policy file, or a folder that holds exactly one."""
     env: str | None = None
-    """Unless set, the Gymnasium environment that the policy was trained on. Your own must be named again."""
+    """By default, the Gymnasium environment that the policy was trained on. Your own must be named again."""
     env_kwargs: tuple[str, ...] = ()
     """Arguments for the environment's constructor, each as NAME=VALUE, on top of those it was trained with."""
     episodes: int = 10
     """Episodes to play."""
     seed: int = 0
-    """Seeds the environment, and any sampling."""
+    """Seeds the environment, and the sampling of actions."""
     noise: str | None = None
     """Corrupt rewards on purpose, as KIND:LEVEL."""
     eval_time_limit: int | None = None
@@ -36,13 +38,15 @@ class Rollouts:
     json: Switch = False
     """Print the result as one JSON object."""
 
-    def environment(self, policy: "Policy | None", **kwargs: Any) -> Any:
-        from dropac.envs.source import opened_for_evaluation, stored_id
+    def environment(self, policy: "Policy | None", **kwargs: str) -> AbstractContextManager["Stepper | None"]:
+        """Opens the environment, with the constructor's arguments that the policy was trained with."""
+        from dropac.envs.source import opened_for_evaluation, resolved_id, stored_id
 
         for name, kind in (("episodes", Count), ("seed", Whole), ("eval_time_limit", Count | None)):
             checked(name, getattr(self, name), kind)
         env = self.env or stored_id(policy.env_id if policy else None)
-        trained_with = policy.env_kwargs_for(env) if policy else {}
+        # Older files hold an id as it was typed, and newer ones with its version.
+        trained_with = (policy.env_kwargs_for(env) or policy.env_kwargs_for(resolved_id(env))) if policy else {}
         limit = self.eval_time_limit or (policy.config.eval_time_limit if policy else None)
         return opened_for_evaluation(env, trained_with | keyword_arguments(self.env_kwargs) | kwargs, self.noise, limit)
 
@@ -58,13 +62,17 @@ class Evaluate(Rollouts):
 
     def run(self, arguments: list[str]) -> None:
         from dropac.inference.policy import load
-        from dropac.runs.video import recording
+        from dropac.runs.sinks import video
         from dropac.training.rollouts import evaluate
 
+        if self.video:
+            _require_new_file(self.video, ".mp4", ".gif")
         policy = load(self.policy)
         rendered = {"render_mode": "rgb_array"} if self.video else {}
-        with self.environment(policy, **rendered) as stepper, recording(self.video, stepper) as watch:
-            result = evaluate(policy, stepper, self.episodes, self.seed, self.stochastic, watch)
+        with self.environment(policy, **rendered) as stepper:
+            assert stepper is not None
+            with video(self.video, stepper.envs[0]) if self.video else nullcontext() as watch:
+                result = evaluate(policy, stepper, self.episodes, self.seed, self.stochastic, watch)
         words = [
             f"Mean return over {self.episodes} episodes: {with_interval(result['mean'], result['interval'])}",
             f"With the added noise: {number(result['observed_mean'])}" if self.noise else None,
@@ -92,6 +100,7 @@ class Collect(Rollouts):
         if policy is None and self.env is None:
             raise InputError("Name the environment to act in, with --env.")
         with self.environment(policy) as stepper:
+            assert stepper is not None
             log = record(policy, stepper, self.episodes, self.seed, self.explore)
         write_log(log, self.out)
         mean = float(log.returns().mean())
@@ -115,10 +124,16 @@ class Export:
         from dropac.inference.export import export_onnx
         from dropac.inference.policy import load
 
-        if self.file.suffix.lower() != ".onnx":
-            raise InputError(f"The file to write must end in .onnx, unlike {self.file}.")
+        _require_new_file(self.file, ".onnx")
         policy = load(self.policy)
         export_onnx(policy, self.file)
         inputs = [part.name for part in policy.spaces.observations.parts]
         words = f"Wrote {self.file}. Inputs: {', '.join(inputs)}. Output: action."
         print_result({"file": str(self.file), "inputs": inputs, "output": "action"}, [words], self.json)
+
+
+def _require_new_file(path: Path, *suffixes: str) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"The file to write must end in {' or '.join(suffixes)}, unlike {path}.")
+    if path.exists():
+        raise InputError(f"{path} already exists, and dropac never replaces a file. Remove it, or choose another name.")

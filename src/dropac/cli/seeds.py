@@ -1,48 +1,160 @@
-"""Takes each seed's run to its end, and prints what they came to."""
+"""Makes a folder for each seed, takes each seed's run to its end, and prints what they came to."""
 
+import itertools
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from dropac.cli.output import number, print_result, say, with_interval
-from dropac.errors import InputError
-from dropac.executors.local import finish_all, placement
+from dropac.config import Config, Options
+from dropac.errors import DropacError, InputError, TrainingError, fault_in_words
+from dropac.executors import local_executor
 from dropac.maths.intervals import mean_interval
-from dropac.runs.jobs import FINAL_EPISODES, Job
+from dropac.runs.checkpoint import repaired_manifest
+from dropac.runs.folder import RunFolder
+from dropac.runs.jobs import Job
+from dropac.runs.run import FINAL_EPISODES, Run, UserObjects
+from dropac.runs.signals import deferred_signals
 from dropac.runs.sinks import progress_bars
-from dropac.runs.summary import denoising_in_words, draw_curve
+from dropac.runs.summary import Summary, denoising_in_words, draw_curve, joint_curve_path
+
+if TYPE_CHECKING:
+    from dropac.data.logs.log import Log
 
 
-def finish_runs(root: Path, jobs: list[Job], as_json: bool) -> None:
-    folders, env = [job.folder for job in jobs], jobs[0].code.env
-    say(f"Training {placement(jobs)}.")
-    try:
-        with progress_bars({job.folder.path.name: job.goal for job in jobs}) as show:
-            summaries: list[Any] = finish_all(jobs, lambda index, record: show(folders[index].path.name, record))
-    except (KeyboardInterrupt, SystemExit):
-        say(f"Stopped. To go on from here: dropac resume {root}" + (f" --env {env}" if env else ""))
-        raise
-    for fault in (summary for summary in summaries if isinstance(summary, Exception)):
-        raise fault
-    if None in summaries:
-        raise InputError(f"A training process was told to stop. To go on from there: dropac resume {root}")
-    curve = folders[0].curve if len(folders) == 1 else root / "curve.png"
+@dataclass(frozen=True)
+class NewRuns:
+    """The runs that one `dropac train` asks for."""
+
+    options: Options
+    seeds: tuple[int, ...]
+    steps: int
+    env: str | None
+    eval_env: str | None
+    out: Path | None
+
+    @property
+    def objects(self) -> UserObjects:
+        return UserObjects(self.env, self.eval_env)
+
+    def require_vacant(self) -> None:
+        if self.out is not None:
+            for folder in self._folders(self.out):
+                folder.require_vacant()
+
+    def train(self, name: str, log: "Log | None", as_json: bool) -> None:
+        """Trains every seed. `name` is that of the environment or the log, for a folder that the user did not name."""
+        with closing(self._start(self.seeds[0], log)) as first:
+            out = self.out or _unused_folder(name, first.config)
+            # A signal waits until every seed can be resumed.
+            with _resume_hint(out, self.env), deferred_signals():
+                self._make_folders(out, first, log)
+        del first  # It may hold a log's whole buffer.
+        folders = self._folders(out)
+        try:
+            finish_runs(out, [Job(folder, self.steps, self.objects) for folder in folders], as_json)
+        except Exception:
+            # Runs that failed before any of them recorded anything must not block the corrected command.
+            if all(folder.is_unused() for folder in folders):
+                for folder in folders:
+                    folder.discard()
+            raise
+
+    def _folders(self, out: Path) -> list[RunFolder]:
+        return [RunFolder.of_seed(out, seed) for seed in self.seeds]
+
+    def _start(self, seed: int, log: "Log | None") -> Run:
+        options = {**self.options, "seed": seed}
+        return Run.online(options, self.objects) if log is None else Run.from_log(options, self.objects, log)
+
+    def _make_folders(self, out: Path, first: Run, log: "Log | None") -> None:
+        """Writes every seed's manifest before any slow work, so that `resume` knows of them all."""
+        manifest = replace(first.manifest(), steps=self.steps)
+        for seed, folder in zip(self.seeds, self._folders(out), strict=True):
+            folder.create(replace(manifest, config=replace(manifest.config, seed=seed)))
+        if log is None:
+            return
+        # A run from a log also needs a checkpoint, which holds the log.
+        first.record_into(out, self.steps)
+        first.close()
+        for seed in self.seeds[1:]:
+            with closing(self._start(seed, log)) as run:
+                run.record_into(out, self.steps)
+
+
+def planned_steps(path: Path) -> dict[RunFolder, int]:
+    """Returns each run under `path` with the step that it is meant to reach. Refuses two runs of one seed."""
+    manifests = {folder: repaired_manifest(folder) for folder in RunFolder.found_in(path)}
+    folder_of_seed: dict[int, RunFolder] = {}
+    for folder, manifest in manifests.items():
+        other = folder_of_seed.setdefault(manifest.config.seed, folder)
+        if other is not folder:
+            raise InputError(
+                f"{other.manifest_file} and {folder.manifest_file} both have seed {manifest.config.seed}, so they "
+                "are not repeats of one run. Move the copy away, or resume each folder by its own path."
+            )
+    return {folder: manifest.steps for folder, manifest in manifests.items()}
+
+
+def finish_runs(out: Path, jobs: list[Job], as_json: bool) -> None:
+    """Does the jobs behind progress bars, and prints their result."""
+    folders = [job.folder for job in jobs]
+    executor = local_executor(jobs, [job.device() for job in jobs])
+    say(f"Training {executor.description}.")
+    with _resume_hint(out, jobs[0].code.env), progress_bars({job.folder.path.name: job.goal for job in jobs}) as show:
+        outcomes = executor.run(lambda index, record: show(folders[index].path.name, record))
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            _raise_explained(outcome)
+    summaries = [outcome for outcome in outcomes if isinstance(outcome, dict)]
+    if len(summaries) < len(jobs):
+        raise InputError(f"A training process was told to stop. To go on from there: dropac resume {out}")
+    curve = folders[0].curve
     if len(folders) > 1:
+        curve = joint_curve_path(out)
         draw_curve(folders, curve)
-    result = {"out": str(root), "curve": str(curve)} | _overall(summaries) | {"runs": summaries}
+    result = {"out": str(out), "curve": str(curve)} | _overall_score(summaries) | {"runs": summaries}
     print_result(result, _in_words(result), as_json)
 
 
-def _overall(summaries: list[dict[str, Any]]) -> dict[str, Any]:
-    """One seed's interval is over its episodes; that of several is over the seeds."""
-    if "mean" not in summaries[0]:
+@contextmanager
+def _resume_hint(out: Path, env: object) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        say(f"Stopped. To go on from here: dropac resume {out}" + (f" --env {env}" if env else ""))
+        raise
+
+
+def _raise_explained(error: Exception) -> NoReturn:
+    """Raises one message that includes the error's notes. An error in the user's own code keeps its traceback."""
+    if isinstance(error, DropacError):
+        raise TrainingError(" ".join([str(error), *getattr(error, "__notes__", ())])) from error
+    say("".join(traceback.format_exception(error)).rstrip())
+    raise TrainingError(f"Training stopped on the exception above, {fault_in_words(error).rstrip(': ')}") from error
+
+
+def _unused_folder(name: str, config: Config) -> Path:
+    stem = re.sub(r"[^\w.-]", "-", f"{name}-{config.algo}-{config.target}")
+    paths = (Path("runs") / (stem if number == 1 else f"{stem}-{number}") for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def _overall_score(summaries: list[Summary]) -> dict[str, Any]:
+    """Returns the mean final score. One seed's interval is over its episodes, and that of several over the seeds."""
+    if not all("mean" in summary for summary in summaries):
         return {"mean": None, "interval": None}
     means = [summary["mean"] for summary in summaries]
     return {"mean": fmean(means), "interval": mean_interval(means) or summaries[0]["interval"]}
 
 
-def _in_words(result: dict[str, Any]) -> list[str | None]:
-    lines: list[str | None] = []
+def _in_words(result: dict[str, Any]) -> list[str]:
+    lines = []
     for run in result["runs"]:
         lines.append(f"Seed {run['seed']}: {run['steps']:,} steps in {run['seconds']:.0f} s. Policy: {run['policy']}")
         details = [_returns_in_words(run), denoising_in_words(run["unexplained"], run["eta"])]
@@ -53,13 +165,13 @@ def _in_words(result: dict[str, Any]) -> list[str | None]:
     return [*lines, f"Learning curve: {result['curve']}"]
 
 
-def _returns_in_words(run: dict[str, Any]) -> str | None:
-    clean, observed = run["clean_return"], run["observed_return"]
+def _returns_in_words(run: Summary) -> str | None:
     if "logged_mean" in run:
         return (
             f"Rough discounted value on held-out episodes: {number(run['observed_mean'])}, against a logged "
             f"{number(run['logged_mean'])}. For an interval and a verdict, run dropac ope."
         )
+    clean, observed = run["clean_return"], run["observed_return"]
     if clean is None:
         return None
     both = number(clean) if clean == observed else f"{number(clean)} clean, {number(observed)} observed"

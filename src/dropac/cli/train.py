@@ -1,10 +1,7 @@
 """`dropac train` and `dropac resume`."""
 
-import itertools
 import re
-import shutil
-from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,12 +9,24 @@ import tyro
 
 from dropac.checks import Count, Whole, checked
 from dropac.cli.log_options import LogFlags, LogOptions
-from dropac.cli.options import Settings, Switch, keyword_arguments, typed_flags
+from dropac.cli.options import FLAT, Settings, Switch, keyword_arguments, typed_flags
 from dropac.config import Config
 from dropac.errors import InputError
 from dropac.studies.spelling import read_toml
 
-_PLACES = ("env", "eval_env", "data", "out")
+
+@dataclass(frozen=True)
+class Setup:
+    """Where the options and the environments come from."""
+
+    config: Annotated[Path | None, FLAT] = None
+    """A TOML file of these options. Flags override it."""
+    env_kwargs: Annotated[tuple[str, ...], FLAT] = ()
+    """Arguments for the environment's constructor, each as NAME=VALUE."""
+    env: Annotated[str | None, FLAT] = None
+    """With --data: an environment that gives the action bounds and the evaluations."""
+    eval_env: Annotated[str | None, FLAT] = None
+    """The environment to evaluate on. By default, a second copy of ENV."""
 
 
 @dataclass(frozen=True)
@@ -28,29 +37,23 @@ class Train:
     """A Gymnasium id, or module:Id for your own."""
     data: str | None = None
     """A log to learn from, in place of an environment."""
-    env: str | None = None
-    """With --data: an environment that gives the action bounds and the evaluations."""
     steps: int = 100_000
     """Transitions to learn from; with --data, updates."""
     seeds: Annotated[tuple[int, ...], tyro.conf.arg(aliases=["--seed"])] = (0,)
-    """One run for each, spread across the cores or trained together on a GPU."""
+    """One run for each. They are spread across the cores, or trained together on a GPU."""
     out: Path | None = None
-    """The run folder. Unless set, a new one under runs/."""
-    config: Path | None = None
-    """A TOML file of these options, which flags override."""
-    env_kwargs: tuple[str, ...] = ()
-    """Arguments for the environment's constructor, each as NAME=VALUE."""
-    eval_env: str | None = None
-    """The environment to evaluate on, if not a second copy of ENV."""
+    """The run folder. By default, a new one under runs/."""
     json: Switch = False
     """Print the result as one JSON object."""
+    setup: Setup = field(default_factory=Setup)
     settings: Annotated[Settings, tyro.conf.arg(name="")] = field(default_factory=Settings)
-
     log_options: LogFlags = field(default_factory=LogOptions)
 
     def run(self, arguments: list[str]) -> None:
         options = self._options(arguments)
-        env, eval_env, data, out = (checked(name, options.pop(name, None), str | None) for name in _PLACES)
+        env, eval_env, data, out = (
+            checked(name, options.pop(name, None), str | None) for name in ("env", "eval_env", "data", "out")
+        )
         if env is None and data is None:
             raise InputError("Name an environment or a log: dropac train Pendulum-v1, or dropac train --data log.csv")
         log_options = LogOptions.among(options)
@@ -62,34 +65,24 @@ class Train:
             raise InputError("Each seed may be given once only.")
         Config.from_options(options)
 
-        from dropac.cli.seeds import finish_runs
-        from dropac.runs.folder import RunFolder
-        from dropac.runs.jobs import Job
-        from dropac.runs.session import UserObjects
+        from dropac.cli.seeds import NewRuns
 
-        for seed in seeds if out else ():
-            RunFolder.vacant(Path(out), seed)
-        code, log = UserObjects(env, eval_env), None if data is None else log_options.read(data)
-        out = _make_folders(out, Path(data).stem if data else env, seeds, steps, options, code, log)
-        folders = [RunFolder(out / f"seed-{seed}") for seed in seeds]
-        try:
-            finish_runs(out, [Job(folder, steps, code) for folder in folders], self.json)
-        except Exception:
-            # A run that failed before any seed recorded anything must not stand in the way of the corrected command.
-            for folder in folders if all(map(RunFolder.is_unused, folders)) else ():
-                shutil.rmtree(folder.path)
-            raise
+        runs = NewRuns(options, seeds, steps, env, eval_env, Path(out) if out else None)
+        runs.require_vacant()
+        log = None if data is None else log_options.read(data)
+        runs.train(Path(data).stem if data else env, log, self.json)
 
     def _options(self, arguments: list[str]) -> dict[str, Any]:
-        options = read_toml(self.config) if self.config else {}
+        """Returns the options in the TOML file, with the flags that the user typed on top."""
+        options = read_toml(self.setup.config) if self.setup.config else {}
         if "seed" in options:
             options["seeds"] = [options.pop("seed")]
+        env_kwargs = checked("env_kwargs", options.get("env_kwargs", {}), dict)
+        env_kwargs = env_kwargs | keyword_arguments(self.setup.env_kwargs)
         flags = typed_flags(self, [re.sub("^--seed(?=$|=)", "--seeds", argument) for argument in arguments])
-        own = {name: value for name, value in flags.items() if name not in ("config", "json", "env_kwargs")}
-        from_file = checked("env_kwargs", options.get("env_kwargs", {}), dict)
-        options |= typed_flags(self.settings, arguments) | typed_flags(self.log_options, arguments) | own
+        options |= {name: value for name, value in flags.items() if name not in ("config", "json", "env_kwargs")}
         options |= {name: str(value) for name, value in (("env", self.environment), ("out", self.out)) if value}
-        return options | {"env_kwargs": from_file | keyword_arguments(self.env_kwargs)}
+        return options | ({"env_kwargs": env_kwargs} if env_kwargs else {})
 
 
 @dataclass(frozen=True)
@@ -116,41 +109,15 @@ class Resume:
     def run(self, arguments: list[str]) -> None:
         steps = checked("steps", self.steps, Count | None)
 
-        from dropac.cli.seeds import finish_runs
-        from dropac.runs.folder import RunFolder
+        from dropac.cli.seeds import finish_runs, planned_steps
         from dropac.runs.jobs import Job
-        from dropac.runs.session import UserObjects
+        from dropac.runs.run import UserObjects
 
         given = {"eval_time_limit": self.eval_time_limit, "device": self.device}
         changes = {name: value for name, value in given.items() if value is not None}
-        code, folders = UserObjects(self.env, self.eval_env), RunFolder.found_in(self.folder)
-        jobs = [Job(folder, steps or folder.manifest().steps, code, changes, self.online) for folder in folders]
+        objects = UserObjects(self.env, self.eval_env)
+        jobs = [
+            Job(folder, steps or planned, objects, changes, self.online)
+            for folder, planned in planned_steps(self.folder).items()
+        ]
         finish_runs(self.folder, jobs, self.json)
-
-
-def _make_folders(
-    out: str | None, name: str, seeds: tuple[int, ...], steps: int, options: dict[str, Any], code: Any, log: Any
-) -> Path:
-    """Every seed's folder is made first, so that `resume` finishes them all wherever training is stopped."""
-    from dropac.runs.folder import RunFolder
-    from dropac.runs.session import Session
-
-    root = Path(out) if out else None
-    # An online run starts from its manifest alone, so only the first needs a session to check it.
-    with_session, copied = (seeds[:1], seeds[1:]) if log is None else (seeds, ())
-    for seed in with_session:
-        seeded = options | {"seed": seed}
-        with closing(Session.online(seeded, code) if log is None else Session.offline(seeded, code, log)) as session:
-            root = root or _unused_folder(name, session.config)
-            session.record_into(root, steps)
-            manifest = session.manifest()
-    assert root is not None
-    for seed in copied:
-        RunFolder.vacant(root, seed).create(replace(manifest, config=replace(manifest.config, seed=seed)))
-    return root
-
-
-def _unused_folder(env: str, config: Config) -> Path:
-    name = re.sub(r"[^\w.-]", "-", f"{env}-{config.algo}-{config.target}")
-    paths = (Path("runs") / (name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
-    return next(path for path in paths if not path.exists())

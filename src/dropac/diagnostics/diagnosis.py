@@ -27,9 +27,8 @@ from dropac.learner.devices import use_compilation_cache
 from dropac.learner.state import LearnerState
 from dropac.learner.targets import CriticTarget
 from dropac.maths.streams import Purpose, stream
+from dropac.runs.checkpoint import Snapshot, read_snapshot
 from dropac.runs.folder import RunFolder
-from dropac.runs.stored import stored_loop
-from dropac.training.loop import Loop
 
 _BUFFER_WINDOWS = 4096
 _DOUBTFUL_GRADIENT_ERROR, _MUCH_BOOTSTRAPPED = 0.5, 0.1
@@ -97,9 +96,9 @@ def diagnose(
     return diagnosis
 
 
-def _trained_loop(folder: RunFolder, target: CriticTarget | None) -> Loop:
+def _trained_loop(folder: RunFolder, target: CriticTarget | None) -> Snapshot:
     # Refits run at a constant rate, so a run with a schedule of the user's own can do without it.
-    loop = stored_loop(folder, target, optax.constant_schedule(folder.manifest().config.learning_rate))
+    loop = read_snapshot(folder, target, optax.constant_schedule(folder.manifest().config.learning_rate))
     if loop.blocks < 3:
         raise InputError(f"The run in {folder.path} has barely begun to learn. Train it further: dropac resume.")
     return loop
@@ -130,14 +129,14 @@ def _on_the_cpu() -> AbstractContextManager[Any]:
 class _Bench:
     """Every target meets the same pairs, windows, noise and data here."""
 
-    def __init__(self, loop: Loop, evidence: Evidence, window: int, rng: np.random.Generator) -> None:
+    def __init__(self, loop: Snapshot, evidence: Evidence, window: int, rng: np.random.Generator) -> None:
         self.loop, self.evidence, continuations = loop, evidence, evidence.continuations
         self.reference = reference = evidence.reference() if evidence.reference else None
         # As many from the buffer as from the simulator, so that each target compiles once.
         count = _BUFFER_WINDOWS if continuations is None else continuations.clean_reward.size
         self.buffered = loop.replay.sample(rng, 1, window, count)[0]
         self.noise = rng.standard_normal((2, window, count, loop.learner.layout.actions), np.float32)
-        self.own_gradient = self._gradients([loop.engine.state()])
+        self.own_gradient = self._gradients([loop.state])
         self.reference_gradients = reference and policy_gradients(loop, evidence.pairs, reference.values)
 
     def measure(self, variant: Variant, refitted: list[LearnerState]) -> TargetFigures:
@@ -153,7 +152,7 @@ class _Bench:
         if self.reference is None or self.reference_gradients is None:
             return None
         kind, values, bootstrapped = self.reference
-        critic = errors(self.evidence.pairs.q(self.loop, self.loop.engine.state().critics.target_params)[None], values)
+        critic = errors(self.evidence.pairs.q(self.loop, self.loop.state.critics.target_params)[None], values)
         return ReferenceFigures(
             kind=kind,
             pairs=values[0].size,

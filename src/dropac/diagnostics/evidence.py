@@ -20,8 +20,8 @@ from dropac.envs.source import is_instance, opened, stored_id
 from dropac.envs.stepping import PlainStepper, Stepper
 from dropac.errors import InputError
 from dropac.inference.spaces import Spaces
+from dropac.runs.checkpoint import Snapshot
 from dropac.runs.folder import Manifest
-from dropac.training.loop import Loop
 
 _MOST_REDRAWN_ROWS = 100_000
 
@@ -59,7 +59,7 @@ def restorable(manifest: Manifest, spaces: Spaces, env: Any) -> Iterator[Stepper
             yield stepper
 
 
-def from_simulator(loop: Loop, stepper: Stepper, window: int, budget: Budget, rng: np.random.Generator) -> Evidence:
+def from_simulator(loop: Snapshot, stepper: Stepper, window: int, budget: Budget, rng: np.random.Generator) -> Evidence:
     simulator = Simulator(stepper, loop.learner.distribution, behaviour_policy(loop, budget.model_updates))
     first, *seeds = rng.integers(2**30, size=budget.refits + 1).tolist()
     anchored = set(rng.choice(budget.refit_rows, budget.states, replace=False).tolist())
@@ -73,7 +73,7 @@ def from_simulator(loop: Loop, stepper: Stepper, window: int, budget: Budget, rn
     )
 
 
-def from_buffer(loop: Loop, denoiser: Variant, budget: Budget, rng: np.random.Generator) -> Evidence:
+def from_buffer(loop: Snapshot, denoiser: Variant, budget: Budget, rng: np.random.Generator) -> Evidence:
     features = loop.learner.layout.unpack(loop.replay.sample(rng, 1, 1, budget.states)[0, 0]).observation
     rows = stored_rows(loop.replay)[-_MOST_REDRAWN_ROWS:]
     return Evidence(Pairs.at(features, loop, rng), list(redrawn_noise(denoiser, rows, budget.refits, rng)))

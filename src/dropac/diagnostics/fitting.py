@@ -19,8 +19,8 @@ from dropac.learner.state import LearnerState, RunningStats, TrainState
 from dropac.learner.update import Minibatch, soft_update_targets, update_critic
 from dropac.maths.arrays import Array
 from dropac.maths.streams import Purpose, stream
-from dropac.training.collector import Actor
-from dropac.training.loop import Loop
+from dropac.runs.checkpoint import Snapshot
+from dropac.training.sources import Actor
 
 _IMITATED_ROWS, _IMITATION_BATCH, _IMITATION_RATE = 32_768, 128, 3e-3
 
@@ -57,18 +57,18 @@ def _evaluate_block(learner: Learner, state: LearnerState, scales: RunningStats,
     return jax.lax.scan(step, state, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), draws))[0]
 
 
-def behaviour_policy(loop: Loop, updates: int) -> Actor:
+def behaviour_policy(loop: Snapshot, updates: int) -> Actor:
     """One policy that acts as the buffer's many did, which the run does not keep."""
 
     def loss(actor: Network, batch: Batch) -> Array:
         return -loop.learner.distribution.log_prob(forward(actor, batch.observation), batch.raw.action).mean()
 
-    return Actor(_imitate(loop, loop.engine.state().actor.params, loss, updates), loop.scales.encoder)
+    return Actor(_imitate(loop, loop.state.actor.params, loss, updates), loop.stats.encoder)
 
 
-def value_model_like_critic(loop: Loop, start: ValueModel, updates: int) -> TrainState:
+def value_model_like_critic(loop: Snapshot, start: ValueModel, updates: int) -> TrainState:
     """From nothing, TD would need as many updates as the run took to carry values across the horizon."""
-    critics = loop.engine.state().critics.target_params
+    critics = loop.state.critics.target_params
 
     def loss(model: ValueModel, batch: Batch) -> Array:
         wanted = loop.learner.q(critics, batch.observation, batch.action)
@@ -77,7 +77,7 @@ def value_model_like_critic(loop: Loop, start: ValueModel, updates: int) -> Trai
     return TrainState.initial(_imitate(loop, start, loss, updates), with_target=True)
 
 
-def _imitate(loop: Loop, start: Any, loss: Callable[[Any, Batch], Array], updates: int) -> Any:
+def _imitate(loop: Snapshot, start: Any, loss: Callable[[Any, Batch], Array], updates: int) -> Any:
     rng = stream(loop.config.seed, Purpose.DIAGNOSIS)
     rows = loop.replay.sample(rng, 1, 1, _IMITATED_ROWS)[0, 0]
     picks = rng.integers(len(rows), size=(updates, _IMITATION_BATCH))
@@ -85,7 +85,7 @@ def _imitate(loop: Loop, start: Any, loss: Callable[[Any, Batch], Array], update
     def step(rows: Array, fitted: TrainState, draw: tuple[Array, Array]) -> tuple[TrainState, None]:
         pick, rate = draw
         return fitted.apply_gradients(
-            jax.grad(loss)(fitted.params, loop.learner.batch(rows[pick], loop.scales)), rate
+            jax.grad(loss)(fitted.params, loop.learner.batch(rows[pick], loop.stats)), rate
         ), None
 
     fit = jax.jit(lambda fitted, rows, draws: jax.lax.scan(partial(step, rows), fitted, draws)[0].params)

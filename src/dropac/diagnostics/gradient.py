@@ -12,13 +12,13 @@ from dropac.diagnostics.sampling import errors, variance, variance_of_mean
 from dropac.inference.network import Network, forward
 from dropac.maths.arrays import Array
 from dropac.maths.distributions import Distribution
-from dropac.training.loop import Loop
+from dropac.runs.checkpoint import Snapshot
 
 
-def policy_gradients(loop: Loop, pairs: Pairs, values: np.ndarray) -> np.ndarray:
+def policy_gradients(loop: Snapshot, pairs: Pairs, values: np.ndarray) -> np.ndarray:
     """[draws, parameters] from `values`, [draws, states, actions]: the mean of ∇ log π(a|s) · (Q(s, a) − V(s))."""
     advantages = values - (pairs.weights * values).sum(-1, keepdims=True)
-    actor, gradients = loop.policy().actor, []
+    actor, gradients = loop.policy.actor, []
     for weighted in (pairs.weights * advantages / len(pairs.weights)).astype(np.float32):
         gradient = _weighted_score(loop.learner.distribution, actor, pairs.observation, pairs.latents, weighted)
         gradients.append(np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(gradient)], dtype=float))

@@ -14,7 +14,7 @@ from dropac.envs.noise import RewardNoise
 from dropac.learner.state import alpha_of
 from dropac.maths.arrays import Array
 from dropac.maths.distributions import Categorical
-from dropac.training.loop import Loop
+from dropac.runs.checkpoint import Snapshot
 
 _NEGLIGIBLE_DISCOUNT, _LONGEST_ROLLOUT = 0.02, 1000
 _FEWEST_ROLLOUTS, _STEPS_IN_A_RESTORE = 3, 10
@@ -29,7 +29,12 @@ class Reference(NamedTuple):
 
 
 def reference(
-    loop: Loop, simulator: Simulator, anchors: list[Anchor], latents: np.ndarray, steps: int, rng: np.random.Generator
+    loop: Snapshot,
+    simulator: Simulator,
+    anchors: list[Anchor],
+    latents: np.ndarray,
+    steps: int,
+    rng: np.random.Generator,
 ) -> Reference:
     mdp = _table_of(simulator.env) if loop.config.gamma < 1 else None
     if mdp is not None:
@@ -45,8 +50,8 @@ def reference(
 
 
 class _Rollout:
-    def __init__(self, loop: Loop, simulator: Simulator) -> None:
-        self.loop, self.simulator, self.state, self.steps = loop, simulator, loop.engine.state(), 0
+    def __init__(self, loop: Snapshot, simulator: Simulator) -> None:
+        self.loop, self.simulator, self.state, self.steps = loop, simulator, loop.state, 0
         short = (n for n in range(1, _LONGEST_ROLLOUT) if loop.config.gamma**n <= _NEGLIGIBLE_DISCOUNT)
         self.horizon = next(short, _LONGEST_ROLLOUT)
         self._act = jax.jit(self._action_and_bonus)
@@ -66,12 +71,12 @@ class _Rollout:
             action, total = output[:-1], total + discount * float(output[-1])
             if outcome.truncated:
                 break
-        rest = loop.learner.q(self.state.critics.target_params, loop.scales.encoder(outcome.next_features), action)
-        return total + discount * float(rest * loop.scales.reward_scale), discount
+        rest = loop.learner.q(self.state.critics.target_params, loop.stats.encoder(outcome.next_features), action)
+        return total + discount * float(rest * loop.stats.reward_scale), discount
 
     def _action_and_bonus(self, features: Array, noise: Array) -> Array:
         """In one array, because each that comes back from JAX costs as much as the network."""
-        learner, scales = self.loop.learner, self.loop.scales
+        learner, scales = self.loop.learner, self.loop.stats
         head = learner.policy_head(self.state, scales.encoder(features[None]))
         action, entropy = learner.rule.propose(head, noise[None])
         if learner.layout.discrete:
@@ -79,13 +84,15 @@ class _Rollout:
         return jnp.append(action[0], alpha_of(self.state) * entropy * scales.reward_scale)
 
 
-def _exact(loop: Loop, simulator: Simulator, mdp: TabularMDP, anchors: list[Anchor], latents: np.ndarray) -> Reference:
+def _exact(
+    loop: Snapshot, simulator: Simulator, mdp: TabularMDP, anchors: list[Anchor], latents: np.ndarray
+) -> Reference:
     stepper = simulator.stepper
     stepper.show(range(mdp.states))
     table, actions = np.zeros((mdp.states, mdp.actions)), stepper.spaces.actions
     # A policy from a log knows only the actions that were logged.
     known = actions.from_unit(np.eye(actions.size))
-    table[:, known] = np.exp(Categorical().log_probs(loop.policy().head(stepper.features).astype(float)))
+    table[:, known] = np.exp(Categorical().log_probs(loop.policy.head(stepper.features).astype(float)))
     states = np.array([[anchor.observation] for anchor in anchors])
     return Reference("exact", mdp.q(table, loop.config.gamma)[states, actions.from_unit(latents)][None])
 

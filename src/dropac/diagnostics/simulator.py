@@ -15,7 +15,7 @@ from dropac.envs.noise import AutocorrelatedNoise
 from dropac.envs.stepping import Stepper, Transition
 from dropac.inference.network import forward
 from dropac.maths.distributions import Distribution
-from dropac.training.collector import Actor, Collector
+from dropac.training.sources import Actor, Collector
 
 _LONG_AGO = -(10**9)
 

@@ -15,7 +15,7 @@ from dropac.learner.learner import Learner
 from dropac.learner.models import predicted_reward
 from dropac.learner.state import LearnerState, RunningStats
 from dropac.learner.targets import TARGETS
-from dropac.training.loop import Loop
+from dropac.runs.checkpoint import Snapshot
 
 RAW_TRACE = "dr-raw"
 """`dr` at η = 1, so that the trace never gets the reward model's credit."""
@@ -52,7 +52,7 @@ def target_names(config: Config, wanted: Sequence[str] | None) -> list[str]:
 class Variants:
     """Builds each variant when first asked. Those that need the same models share them."""
 
-    def __init__(self, loop: Loop, model_updates: int) -> None:
+    def __init__(self, loop: Snapshot, model_updates: int) -> None:
         self.loop, self.model_updates = loop, model_updates
         self._variants: dict[str, Variant] = {}
         self._models: dict[tuple[str, str], Models] = {}
@@ -66,7 +66,7 @@ class Variants:
             learner = Learner.of(_config_under(run.config, name), run.layout, TARGETS.get(name, run.target))
             refit, needs = Refitter(learner), (learner.target.models, learner.config.reward_inputs)
             if needs not in self._models:
-                self._models[needs] = self._models_for(learner, refit, self.loop.engine.state())
+                self._models[needs] = self._models_for(learner, refit, self.loop.state)
             self._variants[name] = Variant(learner, refit, self._models[needs])
         return self._variants[name]
 
@@ -89,26 +89,26 @@ class Variants:
         )
         lacking = [name for name in state._fields if getattr(blank, name) and not getattr(state, name)]
         if not lacking:
-            return Models(state, loop.scales, loop.statistics.scored, False)
+            return Models(state, loop.stats, loop.statistics.scored, False)
         value_model = state.value_model
         if blank.value_model and not value_model:
             value_model = value_model_like_critic(loop, blank.value_model.params, self.model_updates)
         start = state._replace(reward_model=state.reward_model or blank.reward_model, value_model=value_model)
         rows = stored_rows(loop.replay)
         split = len(rows) - min(HISTORY, max(len(rows) // 5, 2))
-        fitted = refit(start, loop.scales, replay_of(learner.layout, rows[:split]), self.model_updates)
+        fitted = refit(start, loop.stats, replay_of(learner.layout, rows[:split]), self.model_updates)
         state = state._replace(**{name: getattr(fitted, name) for name in lacking})
         if "reward_model" not in lacking:
-            return Models(state, loop.scales, loop.statistics.scored, True)
+            return Models(state, loop.stats, loop.statistics.scored, True)
         return self._scored_on(rows[split:], learner, state)
 
     def _scored_on(self, held_out: np.ndarray, learner: Learner, state: LearnerState) -> Models:
         loop, rewards = self.loop, learner.layout.unpack(held_out).reward
-        residuals = rewards - _predicted(learner, state, loop.scales, held_out)
+        residuals = rewards - _predicted(learner, state, loop.stats, held_out)
         eta = loop.config.eta
         if eta is None:
             eta = adapted_eta(rewards, residuals, float(loop.statistics.rewards.variance))
-        return Models(state, loop.scales._replace(eta=np.float32(eta)), np.array([rewards, residuals], float), True)
+        return Models(state, loop.stats._replace(eta=np.float32(eta)), np.array([rewards, residuals], float), True)
 
 
 def _predicted(learner: Learner, state: LearnerState, scales: RunningStats, rows: np.ndarray) -> np.ndarray:

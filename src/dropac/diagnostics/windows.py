@@ -14,7 +14,7 @@ from dropac.learner.state import LearnerState, RunningStats
 from dropac.learner.terms import target_terms
 from dropac.maths.arrays import Array
 from dropac.maths.recursion import trace_lengths
-from dropac.training.loop import Loop
+from dropac.runs.checkpoint import Snapshot
 
 
 class TargetProbe:
@@ -61,10 +61,10 @@ def _returns_and_lengths(
     return jnp.stack([returns[0], (jnp.ones_like(returns) if trace is None else trace_lengths(trace))[0]])
 
 
-def effective_sample_sizes(loop: Loop, windows: np.ndarray) -> dict[str, float | None]:
+def effective_sample_sizes(loop: Snapshot, windows: np.ndarray) -> dict[str, float | None]:
     """Of the uncapped ratios π/μ. Steps past an episode's end count 1, and windows with an unknown μ are left out."""
-    batch = loop.learner.batch(windows, loop.scales)
-    head, rows = loop.learner.policy_head(loop.engine.state(), batch.observation), batch.raw
+    batch = loop.learner.batch(windows, loop.stats)
+    head, rows = loop.learner.policy_head(loop.state, batch.observation), batch.raw
     log_ratios = loop.learner.distribution.log_prob(head.astype(float), rows.action) - rows.log_mu
     log_ratios[rows.log_mu == UNKNOWN_LOG_MU] = np.nan
     in_episode = np.cumprod([np.ones(windows.shape[1]), *rows.continues[:-1]], 0) > 0

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from dropac.errors import DropacError, TrainingError, fault_in_words
 from dropac.runs.jobs import Job, Outcome
 from dropac.runs.signals import deferred_signals
-from dropac.training.records import Record
+from dropac.training.loop import Record
 
 MAX_DEATHS = 3
 """In a row, with no further step reached. After that, the job itself is the likely cause."""

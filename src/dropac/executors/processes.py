@@ -23,8 +23,8 @@ from filelock import BaseFileLock, FileLock
 from dropac.executors.executor import Died, Ended, Executor, Message, OnProgress, Task, redirect_output, run_task
 from dropac.resources import allowed_cores, available_memory, core_count
 from dropac.runs.jobs import Job, Outcome, finish
-from dropac.runs.signals import STOP_SIGNALS, deferred_signals
-from dropac.training.records import Record
+from dropac.runs.signals import deferred_signals, stop_signals
+from dropac.training.loop import Record
 
 _CONTEXT = multiprocessing.get_context("spawn")
 _POLL_SECONDS = 0.1
@@ -153,7 +153,7 @@ def _settings_to_inherit(core: int | None) -> Iterator[None]:
             resource_tracker.ensure_running()
             # Signals wait until the worker can handle them. Ctrl-C would otherwise break off its imports.
             undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, []))
-            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
         yield
 
 
@@ -172,7 +172,7 @@ def _work(tasks: Tasks, pipe: Connection, stop: c_bool) -> None:
     redirect_output(send)
     with suppress(EOFError, OSError, KeyboardInterrupt), deferred_signals() as signals:
         if hasattr(signal, "pthread_sigmask"):
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
         while not signals:
             (first, first_task), *others = tasks.items()
             # The first stays in the main thread, which some simulators need.

@@ -20,7 +20,7 @@ from dropac.executors.processes import claim_free_core
 from dropac.inference.archive import write_atomically
 from dropac.runs.folder import RunFolder
 from dropac.runs.jobs import Job, Outcome, finish
-from dropac.training.records import Record
+from dropac.training.loop import Record
 
 Files = dict[str, bytes]
 """Contents by relative path, with forward slashes."""

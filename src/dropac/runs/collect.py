@@ -19,9 +19,8 @@ from dropac.inference.observations import ObservationLayout
 from dropac.inference.policy import Policy, load
 from dropac.maths.distributions import ClippedGaussian
 from dropac.maths.streams import Purpose, stream
-from dropac.training.collector import uniform_actions
-from dropac.training.episodes import Episodes
-from dropac.training.rollouts import play
+from dropac.training.rollouts import Episodes, play
+from dropac.training.sources import uniform_actions
 
 if TYPE_CHECKING:
     from dropac.agents.agent import Agent

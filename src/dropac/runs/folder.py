@@ -1,11 +1,14 @@
-"""The folder of one seed's run, and the manifest in it."""
+"""The folder of one seed's run: its files, its manifest and its lock."""
 
 import importlib.metadata
+import itertools
 import json
+import math
 import platform
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,14 +19,18 @@ from dropac.config import Config
 from dropac.errors import DropacError, InputError
 from dropac.inference.archive import FORMAT_VERSION, require_known_version, write_atomically
 from dropac.inference.policy import POLICY_FILE
+from dropac.settings import SETTINGS
 
 _MANIFEST = "config.json"
+_CHECKPOINT = "checkpoint.safetensors"
 _PACKAGES = ("dropac", "jax", "jaxlib", "optax", "numpy", "gymnasium", "mujoco")
+_MAY_BE_UNKNOWN = ("clean_return", "mean")
+"""The fields of a record that are NaN where the environment gave NaN as a clean reward."""
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """What a run needs in order to start, or to start again."""
+    """What a run needs in order to start, or to start again: the contents of `config.json`."""
 
     config: Config
     env: str | None
@@ -36,68 +43,109 @@ class Manifest:
     offline: bool = False
     """Whether a run from a log has yet to go online."""
 
-
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.policy, self.best = path / POLICY_FILE, path / "best.safetensors"
-        self.checkpoint = path / "checkpoint.safetensors"
-        self.metrics, self.timing = path / "metrics.jsonl", path / "timing.jsonl"
-        self.curve, self.summary = path / "curve.png", path / "summary.json"
+    def to_tree(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name != "config"}
+        return own | self.config.to_tree()
 
     @classmethod
-    def vacant(cls, out: Path, seed: int) -> "RunFolder":
-        path = out / f"seed-{seed}"
-        if path.exists():
-            raise _taken(path)
-        return cls(path)
+    def from_tree(cls, tree: dict[str, Any]) -> "Manifest":
+        settings = {name: value for name, value in tree.items() if name in SETTINGS or name == "given"}
+        return cls(Config.from_stored(settings), **{name: tree[name] for name in tree.keys() - settings.keys()})
+
+
+class RunFolder:
+    """The paths of a run's files. The folder need not exist."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest_file = path / _MANIFEST
+        self.checkpoint = path / _CHECKPOINT
+        self.policy = path / POLICY_FILE
+        self.best = path / "best.safetensors"
+        self.metrics = path / "metrics.jsonl"
+        self.timing = path / "timing.jsonl"
+        self.summary = path / "summary.json"
+        self.curve = path / "curve.png"
+        self.tensorboard = path / "tensorboard"
+        self._lock = path / ".lock"
+
+    @classmethod
+    def of_seed(cls, out: Path, seed: int) -> "RunFolder":
+        return cls(out / f"seed-{seed}")
 
     @classmethod
     def found_in(cls, path: Path) -> list["RunFolder"]:
-        """The run at `path`, or those of its seeds."""
-        manifests = [*path.glob(_MANIFEST)] or [*path.glob(f"seed-*/{_MANIFEST}")]
-        if not manifests:
-            raise InputError(f"There is no run in {path}. Give the folder that training wrote, its --out.")
-        return [cls(file.parent) for file in sorted(manifests, key=lambda file: (len(str(file)), file))]
+        """Returns the run at `path`, or else the runs of its seeds, in order."""
+        for prefix in ("", "seed-*/"):
+            if found := {file.parent for name in (_MANIFEST, _CHECKPOINT) for file in path.glob(prefix + name)}:
+                return [cls(each) for each in sorted(found, key=lambda each: (len(each.name), each))]
+        raise InputError(f"There is no run in {path}. Give the folder that training wrote, its --out.")
+
+    def require_vacant(self) -> None:
+        """Refuses a folder that holds a run, or any other file that a new run could replace."""
+        files = {*self.path.glob("[!.]*")}
+        if files == {self.manifest_file} and self.manifest().from_log:
+            # It was killed before its log was saved, so it holds nothing and cannot be resumed.
+            return
+        if files & {self.manifest_file, self.checkpoint}:
+            raise InputError(
+                f"{self.path} already exists, and a run is never overwritten. "
+                f"Choose another --out, or go on with it: dropac resume {self.path}"
+            )
+        if files:
+            raise InputError(f"{self.path} holds {min(files).name}, but no run to resume. Choose another --out.")
 
     def create(self, manifest: Manifest) -> None:
+        """Makes the folder of a new run."""
         try:
-            self.path.mkdir(parents=True)
-        except FileExistsError:
-            raise _taken(self.path) from None
+            self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot create {self.path}: {error.strerror}. Choose another --out.") from error
-        self.write_manifest(manifest)
+        with self.locked():
+            self.require_vacant()
+            self.write_manifest(manifest)
 
     def is_unused(self) -> bool:
+        """Returns whether the run has saved and recorded nothing."""
         with self.locked():
             return not self.checkpoint.exists() and not (self.metrics.exists() and self.metrics.stat().st_size)
 
+    def discard(self) -> None:
+        """Removes what `create` and an unused run have written, and the folder too if that leaves it empty."""
+        shutil.rmtree(self.tensorboard, ignore_errors=True)
+        for file in (self.manifest_file, self.metrics, self.timing, self._lock):
+            file.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.path.rmdir()
+
+    def set_aside(self, name: str, contents: bytes) -> Path:
+        """Keeps contents that the run would otherwise replace in a new file, and returns its path."""
+        paths = (self.path / "set-aside" / f"{name}.{number}" for number in itertools.count(1))
+        path = next(path for path in paths if not path.exists())
+        write_atomically(path, lambda draft: draft.write_bytes(contents))
+        return path
+
     def write_manifest(self, manifest: Manifest) -> None:
-        fields = asdict(manifest)
-        settings = fields.pop("config")
-        write_json(
-            self.path / _MANIFEST,
-            {"format_version": FORMAT_VERSION} | fields | settings | {"versions": _versions()},
-        )
+        tree = {"format_version": FORMAT_VERSION} | manifest.to_tree() | {"versions": _versions()}
+        write_json(self.manifest_file, tree)
 
     def manifest(self) -> Manifest:
-        path = self.path / _MANIFEST
+        path = self.manifest_file
         try:
-            fields = json.loads(path.read_text())
-            require_known_version(path, fields.pop("format_version"))
-            del fields["versions"]
-            settings = {name: fields.pop(name) for name in Config.__dataclass_fields__.keys() & fields.keys()}
-            return Manifest(Config.from_stored(settings), **fields)
+            tree = json.loads(path.read_bytes())
+            require_known_version(path, tree.pop("format_version"))
+            del tree["versions"]
+            return Manifest.from_tree(tree)
         except DropacError:
             raise
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise InputError(f"{path} is damaged ({error!r}). Use another copy of it.") from error
+        except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError) as error:
+            remedy = f"Restore it with: dropac resume {self.path}" if self.checkpoint.exists() else "Use another copy."
+            raise DamagedManifestError(f"{path} is damaged or missing ({error!r}). {remedy}") from error
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when its holder dies, so a killed run can always be resumed."""
-        lock = FileLock(self.path / ".lock", blocking=False)
+        """Keeps other writers out. The system drops the lock when its holder dies, so a killed run can resume."""
+        lock = FileLock(self._lock, blocking=False)
         try:
             lock.acquire()
         except Timeout:
@@ -108,24 +156,31 @@ class RunFolder:
             lock.release()
 
     def records(self, kind: str) -> list[dict[str, Any]]:
-        marker = json.dumps({"kind": kind})[:-1]
-        with self.metrics.open() as lines:
-            # A killed run may have left half a line.
-            return [json.loads(line) for line in lines if line.startswith(marker) and line.endswith("\n")]
+        """Returns the records of one kind in `metrics.jsonl`."""
+        start = json.dumps({"kind": kind})[:-1].encode()
+        with self.metrics.open("rb") as lines:
+            try:
+                # A killed run may have left half a line.
+                records = [json.loads(line) for line in lines if line.startswith(start) and line.endswith(b"\n")]
+            except ValueError as error:
+                raise InputError(f"{self.metrics} has a damaged line ({error}). Use another copy.") from error
+        return [each | {name: math.nan for name in _MAY_BE_UNKNOWN if each.get(name, 0) is None} for each in records]
+
+
+class DamagedManifestError(InputError):
+    """`config.json` cannot be read."""
+
+
+def strict_json(data: Any, indent: int | None = None) -> str:
+    """Returns `data` as JSON, with null for NaN and infinity, which JSON does not have."""
+    return json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None), indent=indent)
 
 
 def write_json(path: Path, data: Any) -> None:
-    write_atomically(path, lambda partial: partial.write_text(json.dumps(data, indent=2) + "\n"))
-
-
-def _taken(path: Path) -> InputError:
-    return InputError(
-        f"{path} already exists, and a run is never overwritten. "
-        f"Choose another --out, or go on with it: dropac resume {path}"
-    )
+    write_atomically(path, lambda draft: draft.write_text(strict_json(data, indent=2) + "\n", "utf-8"))
 
 
 @cache
 def _versions() -> dict[str, str]:
     found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in _PACKAGES}
-    return {"python": platform.python_version()} | {name: d.version for name, d in found.items() if d}
+    return {"python": platform.python_version()} | {name: package.version for name, package in found.items() if package}

@@ -1,4 +1,4 @@
-"""Turns a log into a loop that learns from it, and the episodes that score its progress."""
+"""Turns a log into a buffer to learn from, and the episodes that score its progress."""
 
 import warnings
 from dataclasses import replace
@@ -9,7 +9,7 @@ import numpy as np
 from dropac.config import Config
 from dropac.data.logs.log import Log
 from dropac.data.logs.rows import replay_of, spaces_of
-from dropac.data.replay import RowLayout, require_memory
+from dropac.data.replay import Replay, RowLayout, require_memory
 from dropac.envs.noise import corrupted_rewards
 from dropac.inference.policy import Policy
 from dropac.inference.spaces import Spaces
@@ -18,7 +18,6 @@ from dropac.maths.streams import Purpose, stream
 from dropac.ope.behaviour import training_propensities
 from dropac.ope.progress import quick_value
 from dropac.ope.provenance import remember
-from dropac.training.loop import Loop
 
 
 class Validation(NamedTuple):
@@ -41,9 +40,15 @@ class Validation(NamedTuple):
         return cls(Log.from_tree(tree["log"]), tree["marks"])
 
 
-def offline_loop(
-    log: Log, config: Config, env: Spaces | None, env_id: str | None, target: Any, schedule: Any
-) -> tuple[Loop, Validation | None]:
+class PreparedLog(NamedTuple):
+    spaces: Spaces
+    learner: Learner
+    replay: Replay
+    marks: Any
+    validation: Validation | None
+
+
+def prepare_log(log: Log, config: Config, env: Spaces | None, target: Any, schedule: Any) -> PreparedLog:
     spaces = spaces_of(log, env)
     learner = Learner.of(config, RowLayout.of(spaces), target, schedule)
     require_memory(learner.layout, len(log), "Train on fewer of the log's episodes or columns.")
@@ -56,11 +61,10 @@ def offline_loop(
     for note in notes:
         warnings.warn(note, stacklevel=4)
     replay = replay_of(training, spaces, learner.distribution, log_propensities, logging_policy)
-    loop = Loop(learner, spaces, replay, env_id)
-    loop.learn_offline(remember(log.select(trained_on), log))
-    return loop, Validation(observed.select(scored_on), remember(log.select(scored_on), log)) if len(
-        scored_on
-    ) else None
+    validation = None
+    if len(scored_on):
+        validation = Validation(observed.select(scored_on), remember(log.select(scored_on), log))
+    return PreparedLog(spaces, learner, replay, remember(log.select(trained_on), log), validation)
 
 
 def _split(episodes: int, holdout: float) -> tuple[np.ndarray, np.ndarray]:

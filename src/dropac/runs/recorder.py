@@ -1,123 +1,190 @@
-"""Keeps a run folder up to date: metrics, checkpoints, the last policy and the best."""
+"""Writes a run's files: its history, its checkpoint, and its last and best policies. It replaces no one's work."""
 
-import json
 import os
 import time
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+import zlib
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, BinaryIO
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
+from dropac.config import Config
 from dropac.errors import DropacError, InputError
-from dropac.inference.archive import write_archive
-from dropac.inference.policy import load
-from dropac.runs.folder import RunFolder
-from dropac.training.records import Record
-
-if TYPE_CHECKING:
-    from dropac.runs.session import Session
+from dropac.inference.archive import write_archive, write_atomically
+from dropac.inference.policy import Policy, load
+from dropac.runs.folder import Manifest, RunFolder, strict_json
+from dropac.training.loop import Record
+from dropac.training.rollouts import Score
 
 CHECKPOINT_SECONDS = 30.0
-_PERIOD_IN_SAVES = 100
-"""Waiting this many times the length of the last save keeps checkpoints to about 1% of a run."""
+_SAVES_IN_A_PERIOD = 100
+"""Waiting this many times as long as the last save took keeps checkpoints to about 1% of a run."""
+
+
+class Extent(NamedTuple):
+    """The part of a history file that a checkpoint counts, with lines that end in a line feed alone."""
+
+    length: int = 0
+    checksum: int | None = 0
+    """None in checkpoints before format version 4."""
+    first_line: str = ""
+
+    def fits(self, text: bytes) -> bool:
+        """Returns whether `text` is this part or, as far as can be told, its beginning."""
+        if len(text) < self.length or self.checksum is None:
+            return not text or (text.startswith(self.first_line.encode()) and text.endswith(b"\n"))
+        return zlib.crc32(text) == self.checksum
+
+    def followed_by(self, text: bytes) -> "Extent":
+        first_line = self.first_line or text[: text.find(b"\n") + 1].decode()
+        return Extent(self.length + len(text), zlib.crc32(text, self.checksum or 0), first_line)
+
+
+class History:
+    """A JSON Lines file of a run, which only grows."""
+
+    _file: BinaryIO
+
+    def __init__(self, folder: RunFolder, path: Path, extent: Extent) -> None:
+        self.folder = folder
+        self.path = path
+        self.extent = extent
+        self._checked = False
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        self.path.touch()
+        if not self._checked or self.path.stat().st_size != self.extent.length:
+            self._match_checkpoint()
+        with self.path.open("ab", buffering=0) as self._file:
+            yield
+
+    def append(self, record: Record) -> None:
+        line = (strict_json(record) + "\n").encode()
+        try:
+            if self._file.write(line) < len(line):
+                raise OSError("the disk is full")
+        except OSError as error:
+            raise DropacError(f"Could not write {self.path}: {error}. Free some space, then resume the run.") from error
+        self.extent = self.extent.followed_by(line)
+
+    def sync(self) -> Extent:
+        """Waits until the file is on the disk, and returns its extent."""
+        os.fsync(self._file.fileno())
+        return self.extent
+
+    def _match_checkpoint(self) -> None:
+        """Leaves in the file the lines that the checkpoint counts. Later ones, which happen again, are set aside."""
+        on_disk = self.path.read_bytes()
+        text = on_disk.replace(b"\r\n", b"\n")
+        kept = text[: self.extent.length] if len(text) >= self.extent.length else text[: text.rfind(b"\n") + 1]
+        if not self.extent.fits(kept):
+            raise InputError(
+                f"{self.path} does not belong with {self.folder.checkpoint.name}: it was edited, or one of them is "
+                f"from another run. Put back the run's own, or move {self.path.name} away to go on without it."
+            )
+        if len(kept) < self.extent.length:
+            warnings.warn(f"{self.path} has lost records. The run goes on, with a gap in its history.", stacklevel=2)
+        if later := text[len(kept) :]:
+            self.folder.set_aside(self.path.name, later)
+        if kept != on_disk:
+            write_atomically(self.path, lambda draft: draft.write_bytes(kept))
+        self.extent = Extent().followed_by(kept)
+        self._checked = True
 
 
 class Recorder:
-    def __init__(
-        self, folder: RunFolder, session: "Session", lengths: Sequence[int] = (0, 0), seconds: float = 0.0
-    ) -> None:
-        # Weak, so that dropping an agent closes its environments at once.
-        self.folder, self.session, self.loop = folder, weakref.proxy(session), session.loop
-        self.lengths = list(lengths)
-        """The bytes of the metrics and of the timings that belong to this run's history."""
-        self.seconds, self.saving_seconds = seconds, 0.0
+    """Keeps a run folder up to date, inside `recording`. `saved` is its own part of the checkpoint."""
+
+    def __init__(self, folder: RunFolder, config: Config, step: int, saved: dict[str, Any] | None = None) -> None:
+        self.folder = folder
+        self.config = config
+        self.metrics = History(folder, folder.metrics, Extent(*saved["metrics"]) if saved else Extent())
+        self.timing = History(folder, folder.timing, Extent(*saved["timing"]) if saved else Extent())
+        self.seconds: float = saved["seconds"] if saved else 0.0
+        """The time spent on training, over all the processes that have worked on the run."""
+        self.saving_seconds = 0.0
+        self.saved_step = step
         self.shortest_period = CHECKPOINT_SECONDS
-        self._checkpoint_seen = self._checkpoint_identity()
-        self._files: list[BinaryIO] = []
+        self._own_checkpoint = self._checkpoint_stamp()
 
     @contextmanager
-    def recording(self) -> Iterator[Callable[[list[Record]], None]]:
-        with self.folder.locked(), self._appending():
-            self.folder.write_manifest(self.session.manifest())
-            self._best = load(self.folder.best).training.get("score") if self.folder.best.exists() else None
-            self._clock = self._saved_at = time.monotonic()
-            self._saved_step, self._period = self.loop.steps, self.shortest_period
-            yield self._record
+    def recording(self, manifest: Manifest) -> Iterator[None]:
+        """Locks the folder, checks its files, and runs the clock."""
+        with self.folder.locked():
+            if self._checkpoint_stamp() != self._own_checkpoint:
+                raise InputError(f"Another agent has since written the run in {self.folder.path}. Resume it again.")
+            with self.metrics.opened(), self.timing.opened():
+                self.folder.write_manifest(manifest)
+                self._own_policy(self.folder.policy)
+                # The score is kept in the file, which may be newer than the checkpoint.
+                best = self._own_policy(self.folder.best)
+                self._best_score = best and best.training.get("score")
+                self._clock = self._saved_at = time.monotonic()
+                self._period = self.shortest_period
+                yield
 
-    def save_between_runs(self) -> None:
-        with self.recording():
-            self.save()
+    def write(self, record: Record) -> None:
+        self.metrics.append(record)
+        if record["kind"] != "episode":
+            # Times have a file of their own, so that the metrics are the same however a run was interrupted.
+            self.timing.append({"step": record["step"], "seconds": round(self._elapsed(), 3)})
 
-    def save(self) -> None:
-        # This waits for the device, and in a population for other members, which is no cost of saving.
-        self.loop.policy()
-        started = time.monotonic()
-        for file in self._files:
-            os.fsync(file.fileno())
-        own = {"lengths": self.lengths, "seconds": self._elapsed()}
-        write_archive(self.folder.checkpoint, "checkpoint", self.session.to_tree() | {"recorder": own})
-        self._checkpoint_seen = self._checkpoint_identity()
-        self.loop.policy().save(self.folder.policy)
-        if self._best is None:
-            self.loop.policy().save(self.folder.best)
-        self._saved_at, self._saved_step = time.monotonic(), self.loop.steps
-        self.saving_seconds += self._saved_at - started
-        self._period = max(self.shortest_period, _PERIOD_IN_SAVES * (self._saved_at - started))
+    def keep_if_best(self, policy: Policy, score: Score) -> None:
+        """Saves the policy as `best` if no earlier one has a higher score of the same kind."""
+        # An estimate from a log cannot be compared with a return, nor one environment's return with another's.
+        episodes = "evaluation" if "mean" in score else "training"
+        scale = "log" if "logged_mean" in score else f"{episodes} in {policy.env_id}"
+        best = self._best_score
+        if best is None or scale != best["scale"] or score["observed_mean"] > best["value"]:
+            self._best_score = {"value": score["observed_mean"], "scale": scale}
+            replace(policy, training=policy.training | {"score": self._best_score}).save(self.folder.best)
 
-    def _record(self, records: list[Record]) -> None:
-        for record in records:
-            self._append(0, record)
-            if record["kind"] != "episode":
-                # Apart from the metrics, which are then the same to the byte however a run was interrupted.
-                self._append(1, {"step": record["step"], "seconds": round(self._elapsed(), 3)})
-            if record["kind"] == "eval":
-                self._keep_if_best(record)
-        if self._checkpoint_due():
-            self.save()
-
-    def _checkpoint_due(self) -> bool:
-        if every := self.loop.config.checkpoint_every:
-            return self.loop.steps // every > self._saved_step // every
+    def checkpoint_due(self, step: int) -> bool:
+        if every := self.config.checkpoint_every:
+            return step // every > self.saved_step // every
         return time.monotonic() > self._saved_at + self._period
 
-    def _keep_if_best(self, record: Record) -> None:
-        # The score lives in the file, which may be newer than the checkpoint that a run resumes from.
-        policy, estimated = self.loop.policy(), "logged_mean" in record
-        # An estimate from a log says nothing beside a return, nor does one environment's beside another's.
-        scale = "log" if estimated else f"{'evaluation' if 'mean' in record else 'training'} in {policy.env_id}"
-        if self._best is None or scale != self._best["scale"] or record["observed_mean"] > self._best["value"]:
-            self._best = {"value": record["observed_mean"], "scale": scale}
-            seen = policy.seen + ([self.session.validation.marks] if estimated else [])
-            replace(policy, seen=seen, training=policy.training | {"score": self._best}).save(self.folder.best)
+    def save(self, checkpoint: dict[str, Any], policy: Policy) -> None:
+        """Writes the checkpoint, after the history that it counts and before the policies that it holds."""
+        started = time.monotonic()
+        own = {"metrics": self.metrics.sync(), "timing": self.timing.sync(), "seconds": self._elapsed()}
+        write_archive(self.folder.checkpoint, "checkpoint", checkpoint | {"recorder": own})
+        self._own_checkpoint = self._checkpoint_stamp()
+        self.saved_step = policy.steps
+        policy.save(self.folder.policy)
+        if self._best_score is None:
+            policy.save(self.folder.best)
+        self._saved_at = time.monotonic()
+        self.saving_seconds += self._saved_at - started
+        self._period = max(self.shortest_period, _SAVES_IN_A_PERIOD * (self._saved_at - started))
 
-    def _append(self, index: int, record: Record) -> None:
-        line = (json.dumps(record) + "\n").encode()
+    def _own_policy(self, path: Path) -> Policy | None:
+        """Returns the policy in one of the run's files. Sets aside a file that is damaged or from another run."""
+        if not path.exists():
+            return None
         try:
-            if self._files[index].write(line) < len(line):
-                raise OSError("the disk is full")
-        except OSError as error:
-            raise DropacError(
-                f"Could not write {self._files[index].name}: {error}. Free some space, then resume the run."
-            ) from error
-        self.lengths[index] += len(line)
-
-    @contextmanager
-    def _appending(self) -> Iterator[None]:
-        if self._checkpoint_identity() != self._checkpoint_seen:
-            raise InputError(f"Another agent has since written the run in {self.folder.path}. Resume it again.")
-        with self.folder.metrics.open("ab", 0) as metrics, self.folder.timing.open("ab", 0) as timing:
-            self._files = [metrics, timing]
-            for index, file in enumerate(self._files):
-                # What follows the checkpoint will happen again.
-                self.lengths[index] = file.truncate(min(self.lengths[index], file.tell()))
-            yield
+            policy = load(path)
+        except InputError:
+            problem = "cannot be read"
+        else:
+            differences = self.config.differences(policy.config)
+            if not differences:
+                return policy
+            problem = f"is from a run with another {differences[0]}"
+        kept = self.folder.set_aside(path.name, path.read_bytes())
+        path.unlink()
+        warnings.warn(f"{path} {problem}, so the run will write its own. The file is now {kept}.", stacklevel=2)
+        return None
 
     def _elapsed(self) -> float:
         now = time.monotonic()
-        self.seconds, self._clock = self.seconds + now - self._clock, now
+        self.seconds += now - self._clock
+        self._clock = now
         return self.seconds
 
-    def _checkpoint_identity(self) -> tuple[int, int] | None:
+    def _checkpoint_stamp(self) -> tuple[int, int] | None:
         status = self.folder.checkpoint.stat() if self.folder.checkpoint.exists() else None
         return status and (status.st_mtime_ns, status.st_size)

@@ -1,39 +1,92 @@
-"""Ctrl-C and SIGTERM, put off until the run is at a point where it can be saved."""
+"""Ctrl-C, SIGTERM and SIGHUP: each stops a run, but only after it has been saved."""
 
+import os
 import signal
+import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import FrameType
+from typing import Any, NoReturn
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+Handler = Callable[[int, FrameType | None], None]
+
+_ECHO_SECONDS = 0.1
+"""Shells and `timeout` pass a signal on, so one request to stop may arrive twice within this time."""
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Returns the signals that stop a run. SIGHUP is not among them under `nohup`, or on Windows."""
+    hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
 
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yields the signals received so far, and acts on the first when the block ends.
+    """Yields the list of stop signals received so far, and acts on the first one when the block ends.
 
-    An exception raised inside JAX may be swallowed or disguised, so the handler only takes note. A second
-    Ctrl-C stops at once, for an environment that hangs.
+    The handler only takes note, so that the block can stop at a point where its work can be saved.
+    A second Ctrl-C or SIGTERM raises at once, for an environment that hangs.
     """
     received: list[int] = []
+    first_times: dict[int, float] = {}
 
-    def note(number: int, frame: Any) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
+    def note(number: int, frame: FrameType | None) -> None:
+        now = time.monotonic()
+        is_repeat = now - first_times.setdefault(number, now) > _ECHO_SECONDS
+        if is_repeat and number in (signal.SIGINT, signal.SIGTERM):
+            _unwind(number, frame)
         received.append(number)
 
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS if in_main_thread}
-    try:
+    with _handled_by(note):
         yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
     if received:
-        handler = previous[signal.Signals(received[0])]
-        if callable(handler):
-            handler(received[0], None)
+        handler = signal.getsignal(received[0])
+        (handler if callable(handler) else _unwind)(received[0], None)
+
+
+@contextmanager
+def stop_on_signals() -> Iterator[None]:
+    """Makes every stop signal raise an exception in the block, so that it cleans up as it ends."""
+    previous_hook = sys.unraisablehook
+
+    def send_again(unraisable: Any) -> None:
+        # Python drops an exception raised in a garbage collector's callback, and JAX has one.
+        stop = unraisable.exc_value
+        if isinstance(stop, KeyboardInterrupt | _Terminated):
+            number = stop.number if isinstance(stop, _Terminated) else signal.SIGINT
+            threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
         else:
-            # SIGTERM's default would end the process without closing its environments.
-            raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
+            previous_hook(unraisable)
+
+    sys.unraisablehook = send_again
+    try:
+        with _handled_by(_unwind):
+            yield
+    finally:
+        sys.unraisablehook = previous_hook
+
+
+class _Terminated(SystemExit):
+    """Exits with the status that a shell gives to a process that this signal ended."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+        self.number = number
+
+
+def _unwind(number: int, frame: FrameType | None) -> NoReturn:
+    raise KeyboardInterrupt if number == signal.SIGINT else _Terminated(number)
+
+
+@contextmanager
+def _handled_by(handler: Handler) -> Iterator[None]:
+    """Python lets only the main thread handle signals, so in another thread this does nothing."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in stop_signals() if in_main_thread}
+    try:
+        yield
+    finally:
+        for number, earlier_handler in previous.items():
+            signal.signal(number, earlier_handler)

@@ -1,35 +1,32 @@
-"""What a run came to: its figures, in data and in words, and its learning curve."""
+"""What a run came to: its final figures in data and in words, and its learning curve."""
 
+import itertools
 import json
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dropac.inference.archive import write_atomically
-from dropac.runs.folder import RunFolder, write_json
-from dropac.runs.session import Session
-from dropac.training.records import Record
+from dropac.runs.folder import RunFolder
+from dropac.training.loop import Record
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Summary = dict[str, Any]
+"""The contents of `summary.json`."""
 
 _CURVE_POINTS = 60
-
-
-def summarise(session: Session, evaluation: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Writes the summary of a session that has a run folder."""
-    assert session.recorder is not None
-    recorder, loop, folder = session.recorder, session.loop, session.recorder.folder
-    summary: dict[str, Any] = {"seed": session.config.seed, "steps": loop.steps}
-    summary |= {"seconds": round(recorder.seconds, 2), "checkpoint_seconds": round(recorder.saving_seconds, 2)}
-    summary |= last_fifth(folder.records("episode"), loop.steps) | loop.denoising() | (evaluation or {})
-    write_json(folder.summary, summary)
-    return summary
+_SIGNATURE = "dropac learning curve"
+_DOTS = {"marker": "o", "markersize": 4}
 
 
 def last_fifth(episodes: list[Record], steps: int) -> dict[str, float | None]:
-    """The mean returns of the training episodes that ended in the last fifth of the run."""
+    """Returns the mean returns of the training episodes that ended in the last fifth of the run."""
     late = [episode for episode in episodes if episode["step"] > 0.8 * steps]
-    return {name: fmean(e[name] for e in late) if late else None for name in ("clean_return", "observed_return")}
+    return {name: fmean(each[name] for each in late) if late else None for name in ("clean_return", "observed_return")}
 
 
 def denoising_in_words(unexplained: float | None, eta: float) -> str | None:
@@ -41,55 +38,62 @@ def denoising_in_words(unexplained: float | None, eta: float) -> str | None:
     )
 
 
+def joint_curve_path(out: Path) -> Path:
+    """Returns where to draw several seeds' curve. `out` may hold the user's own files, which must stay."""
+    paths = (out / ("curve.png" if number == 1 else f"curve-{number}.png") for number in itertools.count(1))
+    return next(path for path in paths if not path.exists() or _SIGNATURE.encode() in path.read_bytes())
+
+
 def draw_curve(folders: list[RunFolder], path: Path) -> None:
+    """Draws the learning curves of these finished runs, which differ only in their seed, as one PNG file."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7.5, 4.2), dpi=120, layout="constrained")
-    axes, manifest = figure.subplots(), folders[0].manifest()
+    axes = figure.subplots()
     for index, folder in enumerate(folders):
         _draw_seed(axes, folder, labelled=index == 0)
-    config = manifest.config
-    parts = [
-        manifest.env,
-        f"{config.algo.upper()} with {config.target}",
-        config.noise and f"noise {config.noise}",
-    ]
-    parts.append(f"{len(folders)} seeds" if len(folders) > 1 else f"seed {config.seed}")
-    axes.set_title(", ".join(filter(None, parts)), parse_math=False)
+    axes.set_title(_title(folders), parse_math=False)
     axes.set(xlabel="steps", ylabel="return")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     if axes.lines:
         axes.legend(frameon=False)
-    write_atomically(path, lambda partial: figure.savefig(partial, format="png"))
+    write_atomically(path, lambda draft: figure.savefig(draft, format="png", metadata={"Title": _SIGNATURE}))
 
 
-def _draw_seed(axes: Any, folder: RunFolder, labelled: bool) -> None:
-    episodes = folder.records("episode")
-    scores = folder.records("eval")
-    final = json.loads(folder.summary.read_text())
-    scores += [] if scores and scores[-1]["step"] == final["steps"] else [final | {"step": final["steps"]}]
-    evaluations, estimates = ([score for score in scores if name in score] for name in ("mean", "logged_mean"))
-    noisy = any(episode["clean_return"] != episode["observed_return"] for episode in episodes)
-    series: list[tuple[list[Record], str, str, dict[str, Any]]] = [
-        (
-            episodes if noisy else [],
-            "observed_return",
-            "training, observed",
-            {"color": "0.7", "linewidth": 1},
-        ),
-        (episodes, "clean_return", "training, clean" if noisy else "training", {"color": "C0"}),
-        (evaluations, "mean", "evaluation", {"color": "C1", "marker": "o", "markersize": 4}),
-        (
-            estimates,
-            "observed_mean",
-            "discounted, estimated on held-out episodes",
-            {"color": "C2", "marker": "o", "markersize": 4},
-        ),
-        (estimates, "logged_mean", "logging policy", {"color": "0.5", "linestyle": "--", "marker": "_"}),
+def _title(folders: list[RunFolder]) -> str:
+    manifest = folders[0].manifest()
+    config = manifest.config
+    parts = [
+        manifest.env,
+        f"{config.algo.upper()} with {config.target}",
+        config.noise and f"noise {config.noise}",
+        f"{len(folders)} seeds" if len(folders) > 1 else f"seed {config.seed}",
     ]
-    for records, name, label, style in series:
+    return ", ".join(filter(None, parts))
+
+
+def _draw_seed(axes: "Axes", folder: RunFolder, labelled: bool) -> None:
+    def draw(records: list[Record], name: str, label: str, **style: Any) -> None:
         if records:
-            points = np.array([(record["step"], record[name]) for record in records])
+            points = np.array([(record["step"], record[name]) for record in records], float)
             means = [group.mean(0) for group in np.array_split(points, min(len(points), _CURVE_POINTS))]
             axes.plot(*np.transpose(means), label=label if labelled else None, **style)
+
+    episodes = folder.records("episode")
+    scores = _scores(folder)
+    estimates = [score for score in scores if "logged_mean" in score]
+    noisy = any(episode["clean_return"] != episode["observed_return"] for episode in episodes)
+    if noisy:
+        draw(episodes, "observed_return", "training, observed", color="0.7", linewidth=1)
+    draw(episodes, "clean_return", "training, clean" if noisy else "training", color="C0")
+    draw([score for score in scores if "mean" in score], "mean", "evaluation", color="C1", **_DOTS)
+    draw(estimates, "observed_mean", "discounted, estimated on held-out episodes", color="C2", **_DOTS)
+    draw(estimates, "logged_mean", "logging policy", color="0.5", linestyle="--", marker="_")
+
+
+def _scores(folder: RunFolder) -> list[Record]:
+    """Returns the periodic scores, and the final one unless there is a periodic one at the last step."""
+    scores = folder.records("eval")
+    final = json.loads(folder.summary.read_bytes())
+    return scores if scores and scores[-1]["step"] == final["steps"] else [*scores, final | {"step": final["steps"]}]

@@ -22,7 +22,7 @@ from dropac.learner.targets import TARGETS
 from dropac.runs.jobs import Outcome
 from dropac.runs.sinks import progress_bars
 from dropac.studies.plan import Run
-from dropac.training.records import Record
+from dropac.training.loop import Record
 
 _START_SECONDS = 3.0
 """To open a run, compile its update and save it."""

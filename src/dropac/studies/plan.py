@@ -13,7 +13,7 @@ from dropac.config import Config
 from dropac.errors import InputError
 from dropac.runs.folder import Manifest, RunFolder
 from dropac.runs.jobs import Job, Summary
-from dropac.runs.session import UserObjects
+from dropac.runs.run import UserObjects
 from dropac.studies.naming import folder_names, in_words
 from dropac.studies.study import Combination, Study
 from dropac.studies.tasks import Task, Tasks

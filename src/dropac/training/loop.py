@@ -1,236 +1,335 @@
-"""The training loop.
+"""The training loop: it takes steps from a source of experience, and starts the updates that fall due.
 
-Updates run in blocks while the environments are stepped. A block starts at a step that depends on the count of
-transitions alone; it sees only earlier rows, and until the next one starts, the actor from before it acts.
-So where a run is stopped, saved or evaluated has no effect on it, and learn(a), learn(b) is learn(a + b).
+Updates run in blocks, in the background. The step at which a block starts depends on the count of steps alone.
+The block sees only earlier rows, and until the next block starts, the actor from before it acts. So stopping,
+saving or evaluating a run does not change it, and learn(a) followed by learn(b) equals learn(a + b).
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import optax
 
 from dropac.data.replay import Replay
 from dropac.errors import TrainingError
-from dropac.inference.network import Encoder, as_network
+from dropac.inference.network import Encoder, Network, as_network
 from dropac.inference.policy import Policy
 from dropac.inference.spaces import Spaces
 from dropac.learner.engine import Engine, SoloEngine, block_updates
 from dropac.learner.learner import Learner
 from dropac.learner.models import predicted_reward
 from dropac.learner.state import LearnerState, state_from_tree, state_to_tree
-from dropac.maths.streams import Purpose, stream
-from dropac.training.collector import Actor, Collector
-from dropac.training.records import Record
+from dropac.training.rollouts import Score
+from dropac.training.sources import Actor, Collector, LogSource, Source
 from dropac.training.statistics import Statistics
 
+Record = dict[str, Any]
+"""One line of `metrics.jsonl`. Every record has a `step`, and a `kind`: episode, train or eval."""
 EngineMaker = Callable[[Learner], Engine]
-Scorer = Callable[[Policy], dict[str, Any] | None]
+Scorer = Callable[[Policy], Score | None]
 
 _DIVERGED = 1e4
 """Q has diverged at this multiple of the largest value that the rewards so far allow."""
-_MOST_UNWRITTEN = 64
-_STRETCH = 128
-"""The consecutive rows of a log that the reward model is scored on in each block."""
-_COUNTERS = ("steps", "blocks", "evaluated", "observed", "sums", "recent_returns")
-_PHASE = ("random_warmup", "offline", "offline_steps", "streams")
+_WRITE_EVERY = 64
+"""The most calls of `advance` whose rows wait outside the buffer."""
+
+
+class Pace(NamedTuple):
+    """When updates fall due: `first_update` of them at `first_step`, and `rate` more with each later step."""
+
+    first_step: int = 0
+    first_update: float = 0
+    rate: float = 1
+
+    def updates_at(self, step: int) -> float:
+        return self.first_update + (step - self.first_step) * self.rate
+
+    def step_of(self, updates: int) -> int:
+        return self.first_step + math.ceil((updates - self.first_update) / self.rate)
+
+
+@dataclass
+class LoopState:
+    """Where a run stands. With the policy, the buffer and the source's state, it is all that a checkpoint needs."""
+
+    actor: Actor
+    reward_model: Network | None
+    """The actor and the reward model from before the newest block, which are used until the next one starts."""
+    observed_rows: list[int]
+    """How many rows of each of the buffer's streams the running statistics include."""
+    steps: int = 0
+    blocks: int = 0
+    pace: Pace = field(default_factory=Pace)
+    warmup_until: int = 0
+    """Before this step, actions are random or come from the user's warm-up policy."""
+    env_streams: int = 0
+    """How many of the buffer's streams, its last ones, are written by environments."""
+    evaluations: int = 0
+    metric_sums: dict[str, float] = field(default_factory=dict)
+    """The sums of the blocks' metrics since the last `train` record, with the number of `blocks`."""
+    recent_return_sum: float = 0.0
+    recent_episodes: int = 0
+    """The training episodes since the last evaluation, and the sum of their observed returns."""
+
+    @classmethod
+    def from_tree(cls, tree: dict[str, Any]) -> "LoopState":
+        network, encoder = tree["actor"]
+        typed = {
+            "actor": Actor(as_network(network), Encoder(*encoder)),
+            "reward_model": tree["reward_model"] and as_network(tree["reward_model"]),
+            "pace": Pace(*tree["pace"]),
+        }
+        return cls(**tree | typed)
 
 
 class Loop:
+    """Trains a learner on the rows in `replay` and, after `collect_with`, on those that environments add."""
+
     def __init__(
         self, learner: Learner, spaces: Spaces, replay: Replay, env_id: str | None, engine: EngineMaker = SoloEngine
     ) -> None:
-        self.config, self.learner, self.spaces = learner.config, learner, spaces
-        self.replay, self.env_id = replay, env_id
-        self.engine, self.block_updates = engine(learner), block_updates(learner.config)
-        self.statistics = Statistics(self.config, spaces)
-        self.scales = self.statistics.scales()
-        self.collector: Collector | None = None
-        self.steps = self.blocks = self.evaluated = 0
-        self.random_warmup = True
-        self.offline, self.offline_steps = False, 0
-        """Whether it is learning from a log alone, where a step is an update, and how many such steps it took."""
-        self.streams = 0
-        """How many of the buffer's streams, its last, are fed by environments."""
+        self.learner = learner
+        self.config = learner.config
+        self.spaces = spaces
+        self.replay = replay
+        self.env_id = env_id
+        self.source: Source = LogSource(self.config.seed)
         self.seen: list[Any] = []
-        self.observed = list(replay.added)
-        """How many rows of each stream the statistics have seen."""
-        self.sums: dict[str, float] = {}
-        """Of the blocks' metrics since the last record."""
-        self.recent_returns = (0.0, 0)
-        """The sum and number of observed training returns since the last evaluation."""
+        """Fingerprints of the logged episodes that the policy has trained on."""
+        self.engine = engine(learner)
+        self._make_engine = engine
+        self.block_updates = block_updates(self.config)
+        self.statistics = Statistics(self.config, spaces)
+        self.stats = self.statistics.scales()
+        self.state = LoopState(*self._acting_networks(self.engine.state()), observed_rows=list(replay.added))
+        self.mid_update = False
+        """True only while blocks are started or awaited. After an exception there, the state must not be saved."""
+        self._finished = self.engine.state()
+        """At least the acting networks, as of the newest block that has finished."""
+        self._unfinished_blocks = 0
+        self._unwritten_steps = 0
+        self._divergence: TrainingError | None = None
         self._policy: Policy | None = None
-        self._running = 0
-        self._fault: TrainingError | None = None
-        self._latest: LearnerState = self.engine.state()
-        """As of the last block that was finished, and at least the parts that act."""
-        self._copy_acting_networks()
 
-    def learn_offline(self, marks: Any) -> None:
-        """Learns from the log in the buffer, whose episodes `marks` names, until `collect_with`."""
-        self.offline, self.random_warmup, self.seen = True, False, [marks]
+    def start_from_random(self) -> None:
+        """Starts with a warm-up, because the untrained actor explores poorly."""
+        self.state.warmup_until = self.config.learning_starts
+
+    def start_from_log(self, fingerprints: Any) -> None:
+        """Takes the running statistics from the log in the buffer, whose episodes have these fingerprints."""
+        self.seen = [fingerprints]
         self.statistics.observe(self.learner.layout.unpack(self.replay.rows))
-        self.scales = self.statistics.scales()
+        self.stats = self.statistics.scales()
+
+    def start_from_policy(self, policy: Policy) -> None:
+        """Takes over a saved policy's networks, optimisers and statistics. Its actor acts from the start."""
+        self._finished = state_from_tree(self.engine.state(), policy.training["learner"])
+        self.engine.set_state(self._finished)
+        self.statistics.restore(policy.training["statistics"])
+        self.stats = self.statistics.scales()
+        self.seen = policy.seen
+        self.state.actor, self.state.reward_model = self._acting_networks(self._finished)
 
     def collect_with(self, collector: Collector, env_id: str | None) -> None:
-        self._write_steps()
+        """Learns from these environments from now on. The buffer keeps the rows that it has."""
+        state = self.state
+        self._write_rows()
+        if not state.env_streams:
+            updates = state.pace.updates_at(state.steps)
+            # After updates on a log, the buffer already has enough rows to learn from.
+            first_step = state.steps + (0 if updates else self.config.learning_starts)
+            state.pace = Pace(first_step, updates, self.config.updates_per_step)
         count = collector.episodes.stepper.count
-        if count != self.streams:
-            self.replay = self.replay.with_streams([max(self.config.buffer_size // count, 1)] * count)
-            self.observed, self.streams = self.observed + [0] * count, count
-        self.collector, self.env_id, self.offline, self._policy = collector, env_id, False, None
+        if count != state.env_streams:
+            self._add_streams(count)
+        self.source = collector
+        self.env_id = env_id
+        self._policy = None
+
+    def replace_replay(self, replay: Replay) -> None:
+        """Learns from these rows in place of the buffer's. They count towards `learning_starts`."""
+        state = self.state
+        self._write_rows()
+        self.replay = replay
+        # Statistics that came with a saved policy already include the rows that were saved beside it.
+        state.observed_rows = list(replay.added) if self.statistics.rewards.total else [0] * len(replay.added)
+        if not isinstance(self.source, Collector):
+            return
+        self.source.episodes.abandon()
+        if replay.capacities[-state.env_streams :] != self._ring_capacities(state.env_streams):
+            self._add_streams(state.env_streams)
+        enough_at = state.steps + max(self.config.learning_starts - int(replay.sizes.sum()), 0)
+        state.pace = state.pace._replace(first_step=min(state.pace.first_step, enough_at))
+        state.warmup_until = min(state.warmup_until, enough_at)
+
+    def set_schedule(self, schedule: optax.Schedule) -> None:
+        """Takes the learning rate from this function of the update count from now on. The update is compiled again."""
+        self._finish_blocks()
+        learner_state = self.engine.state()
+        self.learner = replace(self.learner, schedule=schedule)
+        self.engine = self._make_engine(self.learner)
+        self.engine.set_state(learner_state)
 
     def advance(self) -> list[Record]:
-        """Takes one step, in every environment if there are any, and starts the updates that are then due."""
-        config, before, self._policy = self.config, self.steps, None
-        if self.collector is None:
-            self.steps, self.offline_steps, records = before + 1, self.offline_steps + 1, []
-        else:
-            # An environment may itself have asked for the policy, before this step was counted.
-            records, self._policy = self._step_environments(self.collector), None
-        # After a log there is enough in the buffer to need no warm-up.
-        waiting = self.offline_steps or config.learning_starts
-        updates_due = self.offline_steps + (self.steps - waiting) * config.updates_per_step
-        while (self.blocks + 1) * self.block_updates <= updates_due:
+        """Takes one step of the source, starts the blocks that are then due, and returns the new records."""
+        state = self.state
+        before = state.steps
+        records = self._step_source()
+        while (state.blocks + 1) * self.block_updates <= state.pace.updates_at(state.steps):
             self._start_block()
-        if self.blocks and self.steps // config.log_every > before // config.log_every:
+        if state.blocks and state.steps // self.config.log_every > before // self.config.log_every:
             records.append(self._train_record())
         return records
 
     @property
     def warming_up(self) -> bool:
-        return self.random_warmup and self.steps < self.config.learning_starts
+        return self.state.steps < self.state.warmup_until
 
     @property
     def evaluation_due(self) -> bool:
-        return self.config.eval_every > 0 and self.steps // self.config.eval_every > self.evaluated
+        return self.config.eval_every > 0 and self.state.steps // self.config.eval_every > self.state.evaluations
 
     def evaluate(self, scorer: Scorer | None) -> list[Record]:
-        """With no scorer, the training episodes since the last evaluation stand in."""
-        total, count = self.recent_returns
-        score = scorer(self.policy()) if scorer else {"observed_mean": total / count} if count else None
-        self.evaluated, self.recent_returns = self.steps // self.config.eval_every, (0.0, 0)
-        return [] if score is None else [{"kind": "eval", "step": self.steps} | score]
+        """Makes the evaluation that is due, and returns its record if there was anything to score."""
+        state = self.state
+        score = self.score(scorer)
+        state.evaluations = state.steps // self.config.eval_every
+        state.recent_return_sum = 0.0
+        state.recent_episodes = 0
+        return [] if score is None else [{"kind": "eval", "step": state.steps} | score]
+
+    def score(self, scorer: Scorer | None) -> Score | None:
+        """Scores the current policy. With no scorer, the training episodes since the last evaluation stand in."""
+        if scorer is not None:
+            return scorer(self.policy())
+        count = self.state.recent_episodes
+        return {"observed_mean": self.state.recent_return_sum / count} if count else None
 
     def policy(self) -> Policy:
-        """The policy after every update started so far."""
+        """Returns the policy after every update started so far. The buffer then holds every step taken."""
         if self._policy is None:
-            self._write_steps()
+            self._write_rows()
             self._finish_blocks()
-            state = self.engine.state()
+            learner_state = self.engine.state()
             self._policy = Policy(
                 config=self.config,
                 spaces=self.spaces,
-                encoder=self.scales.encoder,
-                actor=self.learner.rule.delivered_actor(state),
-                critics=state.critics.params,
-                reward_scale=float(self.scales.reward_scale),
-                steps=self.steps,
+                encoder=self.stats.encoder,
+                actor=self.learner.rule.delivered_actor(learner_state),
+                critics=learner_state.critics.params,
+                reward_scale=float(self.stats.reward_scale),
+                steps=self.state.steps,
                 env_id=self.env_id,
                 seen=self.seen,
-                training={"learner": state_to_tree(state), "statistics": self.statistics.to_tree()},
+                training={"learner": state_to_tree(learner_state), "statistics": self.statistics.to_tree()},
             )
         return self._policy
 
     def updates(self) -> int:
-        """The critics' updates, in this run and in any that it was loaded from."""
+        """Returns the number of critic updates, in this run and in any that its policy was loaded from."""
         self._finish_blocks()
         return int(self.engine.state().critics.adam.count)
 
-    def start_from(self, policy: Policy) -> None:
-        """Takes over a saved policy's networks, optimisers and statistics. It then acts during warm-up too."""
-        self._latest = state_from_tree(self.engine.state(), policy.training["learner"])
-        self.engine.set_state(self._latest)
-        self.statistics.restore(policy.training["statistics"])
-        self.scales, self.seen = self.statistics.scales(), policy.seen
-        self.random_warmup, self._policy = False, None
-        self._copy_acting_networks()
+    def denoising(self) -> dict[str, float | None]:
+        """Returns `eta`, and the share of the reward's variance that is `unexplained` by the reward model."""
+        if self.state.reward_model is None:
+            return {"eta": 1.0, "unexplained": None}
+        return {"eta": float(self.stats.eta), "unexplained": self.statistics.unexplained()}
 
     def to_tree(self) -> dict[str, Any]:
-        return {
-            "policy": self.policy().to_tree(),
-            "counters": {name: getattr(self, name) for name in _COUNTERS + _PHASE},
-            "actor": self.actor,
-            "reward_model": self.reward_model,
-            "replay": self.replay.to_tree(),
-        }
+        return {"policy": self.policy().to_tree(), "state": vars(self.state), "replay": self.replay.to_tree()}
 
-    def restore(self, tree: dict[str, Any]) -> None:
-        """All that `start_from` and the buffer do not already bring back."""
-        for name in _COUNTERS + _PHASE:
-            setattr(self, name, tree["counters"][name])
-        self.actor = Actor(as_network(tree["actor"][0]), Encoder(*tree["actor"][1]))
-        self.reward_model = tree["reward_model"] and as_network(tree["reward_model"])
-
-    def _step_environments(self, collector: Collector) -> list[Record]:
-        added, episodes = collector.step(None if self.warming_up else self.actor, self.steps)
-        if len(collector.unwritten) >= _MOST_UNWRITTEN:
-            self._write_steps()
-        self.steps += added
+    def _step_source(self) -> list[Record]:
+        state = self.state
+        taken, episodes = self.source.step(None if self.warming_up else state.actor, state.steps)
+        state.steps += taken
+        self._policy = None
+        self._unwritten_steps += 1
+        if self._unwritten_steps >= _WRITE_EVERY:
+            self._write_rows()
         for episode in episodes:
-            self.recent_returns = (self.recent_returns[0] + episode.observed_return, self.recent_returns[1] + 1)
-        return [{"kind": "episode", "step": self.steps} | episode._asdict() for episode in episodes]
+            state.recent_return_sum += episode.observed_return
+            state.recent_episodes += 1
+        return [{"kind": "episode", "step": state.steps} | episode._asdict() for episode in episodes]
 
-    def _write_steps(self) -> None:
-        if self.collector is not None:
-            self.collector.write(self.replay)
+    def _write_rows(self) -> None:
+        self.source.write(self.replay)
+        self._unwritten_steps = 0
+
+    def _ring_capacities(self, count: int) -> list[int]:
+        return [max(self.config.buffer_size // count, 1)] * count
+
+    def _add_streams(self, count: int) -> None:
+        self.replay = self.replay.with_streams(self._ring_capacities(count))
+        self.state.observed_rows += [0] * count
+        self.state.env_streams = count
 
     def _start_block(self) -> None:
-        self._write_steps()
+        state = self.state
+        self.mid_update = True
+        self._write_rows()
         self._observe_new_rows()
-        scales = self.statistics.scales()
-        self.engine.start(scales, self.replay, self.blocks)
-        self._running += 1
+        stats = self.statistics.scales()
+        self.engine.start(stats, self.replay, state.blocks)
+        self._unfinished_blocks += 1
         self._finish_blocks(leaving=1)
-        self._copy_acting_networks()
-        self.scales, self.blocks = scales, self.blocks + 1
+        state.actor, state.reward_model = self._acting_networks(self._finished)
+        self.stats = stats
+        state.blocks += 1
 
     def _observe_new_rows(self) -> None:
-        packed, self.observed = self.replay.since(self.observed), list(self.replay.added)
-        scored = packed
-        if self.offline:
-            rng = stream(self.config.seed, Purpose.MODEL_SAMPLING, self.blocks, 1)
-            scored = self.replay.sample(rng, 1, _STRETCH, 1).reshape(_STRETCH, -1)
-        if len(scored) and self.reward_model is not None and self.blocks > 1:
-            batch = self.learner.batch(scored, self.scales)
-            predicted = predicted_reward(self.reward_model, batch, self.scales, self.config)
+        """Measures the reward model's errors, and then adds the new rows to the running statistics."""
+        state = self.state
+        new_rows = self.replay.since(state.observed_rows)
+        state.observed_rows = list(self.replay.added)
+        scored = self.source.rows_to_score(self.replay, new_rows, state.blocks)
+        # The acting copy of the reward model is untrained until two blocks have started.
+        if len(scored) and state.reward_model is not None and state.blocks > 1:
+            batch = self.learner.batch(scored, self.stats)
+            predicted = predicted_reward(state.reward_model, batch, self.stats, self.config)
             self.statistics.score(batch.raw.reward, predicted)
-        if len(packed):
-            self.statistics.observe(self.learner.layout.unpack(packed))
+        if len(new_rows):
+            self.statistics.observe(self.learner.layout.unpack(new_rows))
 
-    def _copy_acting_networks(self) -> None:
-        latest = self._latest
-        self.reward_model = latest.reward_model and latest.reward_model.target_params
-        self.actor = Actor(self.learner.rule.acting_actor(latest), self.scales.encoder)
+    def _acting_networks(self, learner_state: LearnerState) -> tuple[Actor, Network | None]:
+        actor = Actor(self.learner.rule.acting_actor(learner_state), self.stats.encoder)
+        return actor, learner_state.reward_model and learner_state.reward_model.target_params
 
     def _finish_blocks(self, leaving: int = 0) -> None:
-        while self._running > leaving and self._fault is None:
-            outcome, self._running = self.engine.finish(), self._running - 1
-            metrics = {name: float(value) for name, value in outcome.metrics.items()}
-            self._latest, self._fault = outcome.acting, self._divergence(metrics)
-            self.sums = {name: self.sums.get(name, 0.0) + value for name, value in (metrics | {"blocks": 1}).items()}
-        # It stays, so that every later attempt to save or use this state fails too.
-        if self._fault is not None:
-            raise self._fault
+        """Waits until at most `leaving` blocks are unfinished. Raises if training has diverged."""
+        sums = self.state.metric_sums
+        self.mid_update = True
+        while self._unfinished_blocks > leaving and self._divergence is None:
+            result = self.engine.finish()
+            self._unfinished_blocks -= 1
+            self._finished = result.acting
+            metrics = {name: float(value) for name, value in result.metrics.items()}
+            self._divergence = self._divergence_in(metrics)
+            for name, value in (metrics | {"blocks": 1}).items():
+                sums[name] = sums.get(name, 0.0) + value
+        # The error is kept, so that every later attempt to save or use this state fails too.
+        if self._divergence is not None:
+            raise self._divergence
+        self.mid_update = False
 
-    def _divergence(self, metrics: dict[str, float]) -> TrainingError | None:
-        largest_step = max(self.statistics.largest_reward, float(self.scales.reward_scale))
-        largest_q = _DIVERGED * largest_step / (1 - self.config.gamma + 1e-4)
+    def _divergence_in(self, metrics: dict[str, float]) -> TrainingError | None:
+        largest_reward = max(self.statistics.largest_reward, float(self.stats.reward_scale))
+        largest_q = _DIVERGED * largest_reward / (1 - self.config.gamma + 1e-4)
         for name, value in metrics.items():
             if not math.isfinite(value) or (name == "q" and abs(value) > largest_q):
                 return TrainingError(
-                    f"Training diverged by step {self.steps}: {name} is {value:.3g}. "
+                    f"Training diverged by step {self.state.steps}: {name} is {value:.3g}. "
                     "Lower learning_rate, or use the default preset and target."
                 )
         return None
 
     def _train_record(self) -> Record:
+        state = self.state
         self._finish_blocks()
-        sums, self.sums = self.sums, {}
-        blocks = sums.pop("blocks", 1)
-        record = {"kind": "train", "step": self.steps, "updates": self.blocks * self.block_updates}
-        return record | {name: total / blocks for name, total in sums.items()} | self.denoising()
-
-    def denoising(self) -> dict[str, float | None]:
-        if self.reward_model is None:
-            return {"eta": 1.0, "unexplained": None}
-        return {"eta": float(self.scales.eta), "unexplained": self.statistics.unexplained()}
+        blocks = state.metric_sums.pop("blocks", 1)
+        means = {name: total / blocks for name, total in state.metric_sums.items()}
+        state.metric_sums = {}
+        record = {"kind": "train", "step": state.steps, "updates": state.blocks * self.block_updates}
+        return record | means | self.denoising()

@@ -1,25 +1,123 @@
-"""Scoring a policy by running it."""
+"""Steps environments and adds up their episodes. Training, evaluation and `collect` all step through `Episodes`."""
 
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dropac.envs.stepping import Stepper
-from dropac.errors import TrainingError
+from dropac.envs import snapshot
+from dropac.envs.stepping import Stepper, Transition, VectorStepper
+from dropac.errors import InputError, TrainingError
+from dropac.inference.archive import tree_checksum
 from dropac.inference.policy import Policy
 from dropac.maths.intervals import mean_interval
 from dropac.maths.streams import Purpose, stream
-from dropac.training.episodes import Episode, Episodes
 
 LONGEST_EPISODE = 100_000
-"""For an environment that states no time limit."""
+"""The most steps in an evaluation episode, for an environment that states no longer time limit."""
+_LARGEST_REWARD = 1e30
+
+Score = dict[str, Any]
+"""The result of an evaluation: the fields of an `eval` record."""
 
 
-class EndlessEpisodeError(TrainingError):
-    pass
+class Episode(NamedTuple):
+    observed_return: float = 0.0
+    clean_return: float = 0.0
+    length: int = 0
+
+
+class Episodes:
+    """The episodes under way in a stepper's environments. `activity` names their purpose in error messages."""
+
+    def __init__(self, stepper: Stepper, activity: str) -> None:
+        self.stepper = stepper
+        self.activity = activity
+        self.running: list[Episode] = []
+        """Each environment's episode so far. Empty while the environments need a reset."""
+        self.last_transitions: Sequence[Transition | None] = []
+
+    def begin(self, seed: int, step: int) -> None:
+        """Resets every environment. `step` is the number of earlier transitions."""
+        self.stepper.reset(seed)
+        self._require_finite(self.stepper.features, f"the reset before {self.activity} step {step + 1}")
+        self.running = [Episode()] * self.stepper.count
+
+    def step(self, actions: np.ndarray, step: int) -> dict[int, Episode]:
+        """Steps every environment, and returns the episodes that ended, by the index of their environment."""
+        running = self.running
+        # If this step fails part-way, the environments need a reset.
+        self.running = []
+        try:
+            self.last_transitions = self.stepper.step(actions)
+        except Exception as error:
+            error.add_note(f"This happened in the environment, at {self.activity} step {step + 1}.")
+            raise
+        ended = {}
+        for index, transition in enumerate(self.last_transitions):
+            if transition is None:
+                continue
+            step += 1
+            running[index] = self._extended(running[index], transition, step)
+            if transition.terminated or transition.truncated:
+                ended[index] = running[index]
+                running[index] = Episode()
+        if ended or None in self.last_transitions:
+            self._require_finite(self.stepper.features, f"the reset after {self.activity} step {step}")
+        self.running = running
+        return ended
+
+    def abandon(self) -> None:
+        """Drops the episodes under way, so that the next step starts with a reset."""
+        self.running = []
+
+    def to_tree(self) -> dict[str, Any] | None:
+        """Returns the state of the environments and their episodes, or None if it could not be restored."""
+        if not self.running or not all(map(snapshot.can_restore, self.stepper.envs)):
+            return None
+        tree = {
+            "envs": [snapshot.capture(env) for env in self.stepper.envs],
+            "observations": self.stepper.observations,
+            "resetting": self.stepper.resetting if isinstance(self.stepper, VectorStepper) else None,
+            "running": self.running,
+        }
+        try:
+            tree_checksum(tree, "environment")
+        except InputError as error:
+            warnings.warn(f"{error} A resumed run will start a new episode.", stacklevel=2)
+            return None
+        return tree
+
+    def restore(self, tree: dict[str, Any] | None) -> bool:
+        """Puts the environments back into a saved state. Returns False, and touches nothing, if it cannot."""
+        envs = self.stepper.envs
+        if tree is None or len(tree["running"]) != self.stepper.count:
+            return False
+        if not all(map(snapshot.can_restore, envs)) or not all(map(snapshot.fits, envs, tree["envs"])):
+            return False
+        self.stepper.reset(0)
+        for env, state in zip(envs, tree["envs"], strict=True):
+            snapshot.restore(env, state)
+        self.stepper.show(tree["observations"])
+        if isinstance(self.stepper, VectorStepper):
+            self.stepper.resetting = tree["resetting"]
+        self.running = [Episode(*episode) for episode in tree["running"]]
+        self.stepper.pause()
+        return True
+
+    def _extended(self, episode: Episode, transition: Transition, step: int) -> Episode:
+        self._require_finite(transition.next_features, f"{self.activity} step {step}")
+        if not abs(transition.reward) < _LARGEST_REWARD:
+            raise _not_finite(f"{self.activity} step {step}", f"the reward is {transition.reward}")
+        observed, clean, length = episode
+        return Episode(observed + transition.observed_reward, clean + transition.clean_reward, length + 1)
+
+    def _require_finite(self, features: np.ndarray, when: str) -> None:
+        if problem := self.stepper.spaces.observations.first_non_finite(features):
+            raise _not_finite(when, problem)
 
 
 def play(
@@ -30,10 +128,12 @@ def play(
     watch: Callable[[Episodes], None] | None = None,
 ) -> list[Episode]:
     """Plays `count` episodes. `act` maps features to actions, and `watch` is called after every step."""
-    # Taking the first episodes to end from several environments would favour short ones.
+    # Each environment plays its own share. Taking the first episodes to end would favour short ones.
     wanted = [len(range(index, count, stepper.count)) for index in range(stepper.count)]
     longest = _longest_episode(stepper)
-    episodes, played, steps = Episodes(stepper, "evaluation"), [], 0
+    played = []
+    steps = 0
+    episodes = Episodes(stepper, "evaluation")
     episodes.begin(seed, steps)
     while any(wanted):
         for index, episode in episodes.step(act(stepper.features), steps).items():
@@ -44,7 +144,7 @@ def play(
         if watch is not None:
             watch(episodes)
         if any(episode.length > longest for episode in episodes.running):
-            raise EndlessEpisodeError(
+            raise TrainingError(
                 f"An evaluation episode had not ended after {longest:,} steps. Give the environment a time "
                 "limit, or cut evaluation episodes with --eval-time-limit N (in Python, eval_time_limit=)."
             )
@@ -58,8 +158,8 @@ def evaluate(
     seed: int,
     stochastic: bool = False,
     watch: Callable[[Episodes], None] | None = None,
-) -> dict[str, Any]:
-    """`mean`, `interval` and `returns` are clean; the `observed_` ones include any added noise."""
+) -> Score:
+    """Scores a policy on `count` episodes. Only the fields that start with `observed_` include added noise."""
     stepper.serve(policy.spaces)
     rng = stream(seed, Purpose.PREDICTION) if stochastic else None
     policy = replace(policy, spaces=stepper.spaces)
@@ -82,5 +182,9 @@ def evaluate(
 
 def _longest_episode(stepper: Stepper) -> int:
     env = stepper.envs[0]
-    limited = hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr("_max_episode_steps")
-    return max(LONGEST_EPISODE, env.get_wrapper_attr("_max_episode_steps") if limited else 0)
+    has_limit = hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr("_max_episode_steps")
+    return max(LONGEST_EPISODE, env.get_wrapper_attr("_max_episode_steps") if has_limit else 0)
+
+
+def _not_finite(when: str, what: str) -> TrainingError:
+    return TrainingError(f"At {when}, {what}. Fix the environment so that it returns finite numbers.")

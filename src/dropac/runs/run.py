@@ -1,0 +1,386 @@
+"""A run: how it starts or resumes, trains, and finishes. Python and the command line both go through it."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import optax
+
+from dropac.config import Config, Options
+from dropac.data.replay import Replay, RowLayout
+from dropac.envs.source import EnvSource, stored_id
+from dropac.errors import InputError
+from dropac.inference.policy import Policy
+from dropac.learner.engine import SoloEngine
+from dropac.learner.learner import Learner
+from dropac.learner.targets import CriticTarget
+from dropac.maths.streams import Purpose, derived_seed
+from dropac.runs.checkpoint import Checkpoint, repaired_manifest
+from dropac.runs.environments import Environments, id_of
+from dropac.runs.folder import Manifest, RunFolder, write_json
+from dropac.runs.recorder import Recorder
+from dropac.runs.signals import deferred_signals
+from dropac.runs.sinks import Watcher, require_tensorboard, tensorboard
+from dropac.runs.summary import Summary, draw_curve, last_fifth
+from dropac.training.loop import EngineMaker, Loop, Record, Scorer
+from dropac.training.rollouts import Episodes, Score
+from dropac.training.sources import Collector, WarmupPolicy
+
+if TYPE_CHECKING:
+    from dropac.data.logs.log import Log
+    from dropac.runs.offline import Validation
+
+FINAL_EPISODES = 10
+
+
+class UserObjects(NamedTuple):
+    """What the user gives as Python objects. No file holds these, so a resumed run is given them again."""
+
+    env: EnvSource | None = None
+    eval_env: EnvSource | None = None
+    target: CriticTarget | None = None
+    schedule: optax.Schedule | None = None
+    warmup_policy: WarmupPolicy | None = None
+    engine: EngineMaker = SoloEngine
+
+
+class Run:
+    """A training loop with its environments and, after `record_into`, its folder.
+
+    Make one with `online`, `from_log` or `resume`. Then call `train` and `finish`, as often as needed.
+    """
+
+    def __init__(
+        self, loop: Loop, envs: Environments, objects: UserObjects, validation: "Validation | None" = None
+    ) -> None:
+        if loop.config.tensorboard:
+            require_tensorboard()
+        self.loop = loop
+        self.config = loop.config
+        self.envs = envs
+        self.objects = objects
+        self.validation = validation
+        """Held-out episodes, while the run learns from a log."""
+        self.recorder: Recorder | None = None
+        self.goal = 0
+
+    @classmethod
+    def online(cls, options: Options, objects: UserObjects, start: Policy | None = None) -> "Run":
+        """Starts a run in an environment. With `start`, it goes on from that policy."""
+        envs = Environments(Config.from_options(options), objects.env, objects.eval_env)
+        with envs.closed_on_error():
+            spaces = start.spaces if start else envs.open().spaces
+            config = Config.from_options(options, spaces.actions.discrete, actions=spaces.actions.size)
+            learner = Learner.of(config, RowLayout.of(spaces), objects.target, objects.schedule)
+            run = cls(Loop(learner, spaces, Replay(learner.layout, []), None, objects.engine), envs, objects)
+            if start is None:
+                run.loop.start_from_random()
+            else:
+                run.loop.start_from_policy(start)
+            run._start_collecting()
+        return run
+
+    @classmethod
+    def from_log(cls, options: Options, objects: UserObjects, log: "Log") -> "Run":
+        """Starts a run on a log. An environment gives the spaces and the evaluations, and is not learned from."""
+        from dropac.runs.offline import prepare_log
+
+        config = Config.from_options(options, log.discrete, from_log=True)
+        envs = Environments(config, objects.env, objects.eval_env)
+        with envs.closed_on_error():
+            env_spaces = None if objects.env is None else envs.open().spaces
+            prepared = prepare_log(log, config, env_spaces, objects.target, objects.schedule)
+            loop = Loop(prepared.learner, prepared.spaces, prepared.replay, id_of(objects.env), objects.engine)
+            loop.start_from_log(prepared.marks)
+            return cls(loop, envs, objects, prepared.validation)
+
+    @classmethod
+    def resume(cls, folder: RunFolder, objects: UserObjects, changes: Options) -> "Run":
+        """Returns the run in `folder` at its last checkpoint, or at its start if it has saved none."""
+        manifest = repaired_manifest(folder)
+        config = manifest.config.resumed_with(changes)
+        objects = _with_stored_ids(objects, manifest)
+        with folder.locked():
+            if folder.checkpoint.exists():
+                run = cls._restored(folder, config, objects)
+            else:
+                _require_nothing_to_lose(folder, manifest)
+                run = cls.online(config.values() | {"given": config.given}, objects)
+                run.recorder = Recorder(folder, config, 0)
+        run.goal = manifest.steps
+        if manifest.warmup_policy and not objects.warmup_policy and run.loop.warming_up:
+            run.close()
+            raise InputError("This run is still warming up with your own policy. Pass warmup_policy= again.")
+        return run
+
+    @classmethod
+    def _restored(cls, folder: RunFolder, config: Config, objects: UserObjects) -> "Run":
+        checkpoint = Checkpoint.read_own(folder)
+        loop = checkpoint.loop(config, objects.target, objects.schedule, objects.engine)
+        run = cls(loop, Environments(config, objects.env, objects.eval_env), objects)
+        run.recorder = Recorder(folder, config, run.steps, checkpoint.recorder)
+        if checkpoint.validation is not None:
+            from dropac.runs.offline import Validation
+
+            run.validation = Validation.from_tree(checkpoint.validation)
+        if checkpoint.collector is not None:
+            with run.envs.closed_on_error():
+                run._restore_collector(checkpoint.collector)
+        return run
+
+    @property
+    def steps(self) -> int:
+        return self.loop.state.steps
+
+    @property
+    def collector(self) -> Collector | None:
+        """The source that steps the environments. None while the run learns from a log."""
+        return self.loop.source if isinstance(self.loop.source, Collector) else None
+
+    def manifest(self) -> Manifest:
+        return Manifest(
+            config=self.config,
+            env=id_of(self.objects.env),
+            steps=self.goal,
+            eval_env=id_of(self.objects.eval_env),
+            warmup_policy=bool(self.objects.warmup_policy),
+            from_log=bool(self.loop.seen),
+            offline=self.collector is None,
+        )
+
+    def record_into(self, out: Path, goal: int = 0) -> None:
+        """Gives a new run its folder, `out/seed-K`, and the step that it is meant to reach."""
+        self.goal = goal
+        folder = RunFolder.of_seed(out, self.config.seed)
+        with self.envs.closed_on_error():
+            folder.create(self.manifest())
+            self.recorder = Recorder(folder, self.config, self.steps)
+            # The manifest alone can start an untrained run again, but not one from a log or a loaded policy.
+            if not self.loop.warming_up:
+                self._save_now()
+
+    def switch_to(self, env: EnvSource) -> None:
+        """Learns in `env` from now on, keeping all that the buffer holds."""
+        envs = Environments(self.config, env, self.objects.eval_env)
+        with envs.closed_on_error():
+            envs.open().serve(self.loop.spaces)
+        self.close()
+        self.envs = envs
+        self.objects = self.objects._replace(env=env)
+        self.validation = None
+        self._start_collecting()
+        self._save_now()
+
+    def replace_replay(self, replay: Replay) -> None:
+        """Learns from these rows in place of the buffer's. They count towards `learning_starts`."""
+        self.loop.replace_replay(replay)
+        self._save_now()
+
+    def train(self, goal: int, watchers: Sequence[Watcher] = (), watched: bool = False) -> None:
+        """Trains until step `goal`, a watcher's False, a signal or an exception. Whichever it is, the run is saved.
+
+        `watched` says that the user sees the records, so that a log's held-out episodes are worth scoring.
+        """
+        self.goal = goal
+        first_update = self.loop.updates()
+        with deferred_signals() as signals, self.envs.closed_on_error(), self._recording() as record:
+            # Hardware must not stand reset while the update compiles.
+            self.loop.engine.compile(self.loop.stats)
+            scorer = self._scorer(watched)
+            with self._environments_in_use():
+                while (self.steps < goal or self.loop.evaluation_due) and not signals:
+                    if not self._step(scorer, watchers, record):
+                        break
+            self._save()
+        self._warn_if_nothing_was_learned(first_update)
+
+    def finish(self, episodes: int = FINAL_EPISODES, curve: bool = True) -> Summary | None:
+        """Scores the last policy, which may become the best, and writes the summary and the learning curve.
+
+        Returns the summary. A run with no folder has none, and is not scored.
+        """
+        if self.recorder is None:
+            return None
+        recorder, folder = self.recorder, self.recorder.folder
+        with recorder.recording(self.manifest()):
+            summary: Summary = {"seed": self.config.seed, "steps": self.steps, "seconds": round(recorder.seconds, 2)}
+            summary["checkpoint_seconds"] = round(recorder.saving_seconds, 2)
+            summary |= last_fifth(folder.records("episode"), self.steps) | self.loop.denoising()
+            summary |= self._score_last_policy(recorder, episodes)
+            write_json(folder.summary, summary)
+            if curve:
+                draw_curve([folder], folder.curve)
+        return summary | {"policy": str(folder.policy)}
+
+    def close(self) -> None:
+        """Closes the environments that the run made. `train` opens them again."""
+        self.envs.close()
+
+    def _start_collecting(self) -> Collector:
+        stepper = self.envs.open()
+        stepper.serve(self.loop.spaces)
+        if not stepper.spaces.actions.covers(stepper.own_spaces.actions):
+            warnings.warn(
+                f"The policy keeps to the {self.loop.spaces.actions} that its log showed. To let it use all of the "
+                "environment's, name the environment when training from the log: --env, or from_log(log, env=).",
+                stacklevel=4,
+            )
+        collector = Collector(stepper, self.loop.learner.distribution, self.config.seed, self.objects.warmup_policy)
+        self.loop.collect_with(collector, id_of(self.objects.env))
+        return collector
+
+    def _restore_collector(self, tree: dict[str, Any]) -> None:
+        collector = self._start_collecting()
+        # Restoring resets the environment, and hardware must not stand reset while the update compiles.
+        self.loop.engine.compile(self.loop.stats)
+        if not collector.restore(tree):
+            warnings.warn(
+                f"The environment's state cannot be restored, so step {self.steps + 1} starts a new episode. "
+                "Everything else goes on from the checkpoint.",
+                stacklevel=5,
+            )
+
+    @contextmanager
+    def _environments_in_use(self) -> Iterator[None]:
+        """Goes on with the episodes under way, if the environments are still as the last `train` left them."""
+        collector = self.collector
+        if collector is None:
+            yield
+            return
+        if self.envs.stepper is None:
+            self.envs.open().serve(self.loop.spaces)
+            collector.episodes = Episodes(self.envs.open(), "training")
+        if not collector.episodes.stepper.can_continue():
+            collector.episodes.abandon()
+        yield
+        collector.episodes.stepper.pause()
+
+    @contextmanager
+    def _recording(self) -> Iterator[Watcher]:
+        """Yields a function that writes each step's records to the folder, and a checkpoint when one is due."""
+        recorder = self.recorder
+        if recorder is None:
+            yield lambda records: None
+            return
+        with recorder.recording(self.manifest()), ExitStack() as stack:
+            events = self.config.tensorboard and stack.enter_context(
+                tensorboard(recorder.folder.tensorboard, self.steps)
+            )
+
+            def record(records: list[Record]) -> None:
+                for each in records:
+                    recorder.write(each)
+                    if each["kind"] == "eval":
+                        self._keep_if_best(recorder, each)
+                if events:
+                    events(records)
+                if recorder.checkpoint_due(self.steps):
+                    self._save()
+
+            yield record
+
+    def _step(self, scorer: Scorer | None, watchers: Sequence[Watcher], record: Watcher) -> bool:
+        """Takes one step, or makes the evaluation that is due. Returns False if a watcher says to stop."""
+        records: list[Record] = []
+        try:
+            records = self.loop.evaluate(scorer) if self.loop.evaluation_due else self.loop.advance()
+            answers = [watcher(records) for watcher in watchers]
+        except BaseException as error:
+            self._save_after(error, records, record)
+            raise
+        record(records)
+        return False not in answers
+
+    def _save_after(self, error: BaseException, records: list[Record], record: Watcher) -> None:
+        """Saves what came before an error. The outcome becomes a note on the error, so that it never hides it."""
+        recorder = self.recorder
+        if recorder is None or self.loop.mid_update or (self.steps == recorder.saved_step and not records):
+            return
+        try:
+            record(records)
+            self._save()
+        except Exception as second_error:
+            error.add_note(f"The run would resume from step {recorder.saved_step:,}, as saving failed: {second_error}")
+        else:
+            error.add_note(f"The run in {recorder.folder.path} is saved at step {self.steps:,}, and can be resumed.")
+
+    def _save_now(self) -> None:
+        with self._recording():
+            self._save()
+
+    def _save(self) -> None:
+        # This also waits for the last block and checks it, so it is needed even with no folder.
+        policy = self.loop.policy()
+        if self.recorder is not None:
+            tree = {
+                "manifest": self.manifest().to_tree(),
+                "loop": self.loop.to_tree(),
+                "collector": self.loop.source.to_tree(),
+                "validation": self.validation and self.validation.to_tree(),
+            }
+            self.recorder.save(tree, policy)
+
+    def _scorer(self, watched: bool) -> Scorer | None:
+        """Returns what periodic evaluation scores with. None means the training episodes, which cost nothing."""
+        # Evaluation is worth its time only where it is asked for, or where its result is kept or seen.
+        asked = watched if self.collector is None else self.objects.eval_env is not None
+        if not (self.config.eval_every and (asked or self.recorder or "eval_every" in self.config.given)):
+            return None
+        # Opened here so that an error in it shows now, and again for each score so that none depends on the last.
+        with self.envs.for_evaluation(self.loop.spaces) as stepper:
+            if stepper is None or not self.config.eval_episodes:
+                return self.validation.score if self.validation else None
+        seed, episodes = self.config.seed, self.config.eval_episodes
+        return lambda policy: self.envs.evaluate(policy, episodes, derived_seed(seed, Purpose.EVALUATION, policy.steps))
+
+    def _score_last_policy(self, recorder: Recorder, episodes: int) -> Score:
+        """Returns the final score, or nothing. The last policy competes for `best` on the periodic kind of score."""
+        played = self.envs.evaluate(self.loop.policy(), episodes, derived_seed(self.config.seed, Purpose.EVALUATION))
+        score = played
+        if played is None or not self.config.eval_episodes:
+            score = self.loop.score(self.validation.score if self.validation else None)
+        has_competed = any(record["step"] == self.steps for record in recorder.folder.records("eval"))
+        if score is not None and not has_competed:
+            self._keep_if_best(recorder, score)
+        return played or (score if self.validation else None) or {}
+
+    def _keep_if_best(self, recorder: Recorder, score: Score) -> None:
+        policy = self.loop.policy()
+        if self.validation and "logged_mean" in score:
+            # `ope` must leave out the episodes that a policy was selected on.
+            policy = replace(policy, seen=[*policy.seen, self.validation.marks])
+        recorder.keep_if_best(policy, score)
+
+    def _warn_if_nothing_was_learned(self, first_update: int) -> None:
+        loop = self.loop
+        updates = (first_update, loop.updates())
+        if not loop.state.blocks and self.steps >= self.goal > 0:
+            first = loop.state.pace.step_of(loop.block_updates)
+            warnings.warn(f"Nothing is learned until step {first:,}. Train for more steps than that.", stacklevel=4)
+        elif self.config.schedule and updates[0] < updates[1] and not any(map(loop.learner.schedule, updates)):
+            warnings.warn("The schedule has brought the learning rate to 0, so nothing was learned.", stacklevel=4)
+
+
+def _with_stored_ids(objects: UserObjects, manifest: Manifest) -> UserObjects:
+    """Returns `objects` with the manifest's environments in place of those that the user did not give again."""
+    if objects.env is None and (manifest.env or not manifest.offline):
+        objects = objects._replace(env=stored_id(manifest.env))
+    if objects.eval_env is None and manifest.eval_env:
+        objects = objects._replace(eval_env=stored_id(manifest.eval_env, "--eval-env (in Python, eval_env=)"))
+    return objects
+
+
+def _require_nothing_to_lose(folder: RunFolder, manifest: Manifest) -> None:
+    """A run with no checkpoint starts again only if it was stopped before its first one."""
+    if folder.policy.exists() or folder.summary.exists():
+        raise InputError(
+            f"{folder.checkpoint} is missing, so this run cannot go on. Put the file back, or train in another --out."
+        )
+    if manifest.from_log:
+        raise InputError(
+            f"The run in {folder.path} was stopped before it had saved its log. "
+            f"Give the train command again, with --seeds {manifest.config.seed} --out {folder.path.parent}"
+        )

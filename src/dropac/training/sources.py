@@ -1,0 +1,181 @@
+"""Where the loop's experience comes from: environments, or a log that is already in the buffer."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dropac.data.replay import UNKNOWN_LOG_MU, Replay
+from dropac.envs.stepping import Stepper, Transition
+from dropac.errors import InputError, TrainingError
+from dropac.inference.actions import Actions
+from dropac.inference.network import Encoder, Network, forward
+from dropac.maths.distributions import Categorical, Distribution
+from dropac.maths.streams import Purpose, derived_seed, stream
+from dropac.training.rollouts import Episode, Episodes
+
+WarmupPolicy = Callable[[Any], Any]
+"""Maps one observation to one action."""
+
+_SCORED_LOG_ROWS = 128
+
+
+class Actor(NamedTuple):
+    """The NumPy copy of the actor, which acts while a block of updates runs."""
+
+    network: Network
+    encoder: Encoder
+
+
+class Source(ABC):
+    """A source of experience for the training loop."""
+
+    @abstractmethod
+    def step(self, actor: Actor | None, step: int) -> tuple[int, list[Episode]]:
+        """Moves on from `step`. Returns the number of steps taken, and the episodes that ended.
+
+        `actor` is None during warm-up.
+        """
+
+    @abstractmethod
+    def write(self, replay: Replay) -> None:
+        """Adds to the buffer the rows that it has gathered since the last call."""
+
+    @abstractmethod
+    def rows_to_score(self, replay: Replay, new_rows: np.ndarray, block: int) -> np.ndarray:
+        """Returns the packed rows on which the reward model's errors are measured before a block."""
+
+    @abstractmethod
+    def to_tree(self) -> dict[str, Any] | None:
+        """Returns the state that a checkpoint keeps."""
+
+
+class LogSource(Source):
+    """A log. All its rows are in the buffer from the start, so a step only counts one update."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def step(self, actor: Actor | None, step: int) -> tuple[int, list[Episode]]:
+        return 1, []
+
+    def write(self, replay: Replay) -> None:
+        """A log never grows."""
+
+    def rows_to_score(self, replay: Replay, new_rows: np.ndarray, block: int) -> np.ndarray:
+        # Consecutive rows, as an environment would give.
+        rng = stream(self.seed, Purpose.MODEL_SAMPLING, block, 1)
+        return replay.sample(rng, 1, _SCORED_LOG_ROWS, 1).reshape(_SCORED_LOG_ROWS, -1)
+
+    def to_tree(self) -> None:
+        return None
+
+
+class _Choice(NamedTuple):
+    """An action for each environment."""
+
+    actions: np.ndarray
+    latents: np.ndarray
+    heads: np.ndarray | None = None
+    """The actor's outputs, from which log μ is computed later. None during warm-up."""
+    warmup_log_mu: float = UNKNOWN_LOG_MU
+
+
+class _Step(NamedTuple):
+    """One step of every environment."""
+
+    features: np.ndarray
+    choice: _Choice
+    transitions: Sequence[Transition | None]
+    is_first: list[bool]
+
+
+class Collector(Source):
+    """Acts in environments. Each one writes to a stream of its own, and these are the buffer's last streams."""
+
+    def __init__(
+        self, stepper: Stepper, distribution: Distribution, seed: int, warmup_policy: WarmupPolicy | None
+    ) -> None:
+        self.episodes = Episodes(stepper, "training")
+        self.distribution = distribution
+        self.seed = seed
+        self.warmup_policy = warmup_policy
+        self.rng = stream(seed, Purpose.EXPLORATION)
+        self.unwritten: list[_Step] = []
+
+    def step(self, actor: Actor | None, step: int) -> tuple[int, list[Episode]]:
+        episodes = self.episodes
+        if not episodes.running:
+            episodes.begin(derived_seed(self.seed, Purpose.ENVIRONMENT, step), step)
+        features = episodes.stepper.features
+        is_first = [episode.length == 0 for episode in episodes.running]
+        choice = self._warm_up() if actor is None else self._explore(actor, features, step)
+        ended = episodes.step(choice.actions, step)
+        transitions = episodes.last_transitions
+        self.unwritten.append(_Step(features, choice, transitions, is_first))
+        return len(transitions) - transitions.count(None), list(ended.values())
+
+    def write(self, replay: Replay) -> None:
+        steps = self.unwritten
+        self.unwritten = []
+        for (features, choice, transitions, is_first), log_mu in zip(steps, self._log_mus(steps), strict=True):
+            first_stream = len(replay.capacities) - len(transitions)
+            for i, transition in enumerate(transitions):
+                if transition is not None:
+                    outcome = (transition.reward, transition.next_features, transition.terminated)
+                    replay.add(first_stream + i, features[i], choice.latents[i], log_mu[i], *outcome, is_first[i])
+
+    def rows_to_score(self, replay: Replay, new_rows: np.ndarray, block: int) -> np.ndarray:
+        # The model has not trained on these yet, so its errors on them are honest.
+        return new_rows
+
+    def to_tree(self) -> dict[str, Any]:
+        return {"rng": self.rng, "begun": bool(self.episodes.running), "episodes": self.episodes.to_tree()}
+
+    def restore(self, tree: dict[str, Any]) -> bool:
+        """Takes up a saved state. Returns False if episodes that were under way could not be restored."""
+        self.rng = tree["rng"]
+        return not tree["begun"] or self.episodes.restore(tree["episodes"])
+
+    def _explore(self, actor: Actor, features: np.ndarray, step: int) -> _Choice:
+        count = len(features)
+        # NumPy is far quicker on arrays that it need not broadcast.
+        head = forward(actor.network, actor.encoder(features[0] if count == 1 else features))
+        if not math.isfinite(np.vdot(head, head)):
+            raise TrainingError(
+                f"Training diverged: the actor's output is not finite at step {step + 1}. Lower learning_rate."
+            )
+        latents = self.distribution.draw(head, self.rng).reshape(count, -1)
+        actions = self.episodes.stepper.spaces.actions.from_unit(self.distribution.to_unit(latents))
+        return _Choice(actions, latents, head.reshape(count, -1))
+
+    def _warm_up(self) -> _Choice:
+        stepper = self.episodes.stepper
+        actions = stepper.spaces.actions
+        if self.warmup_policy is None:
+            unit, log_mu = uniform_actions(actions, stepper.count, self.rng)
+        else:
+            unit = np.array([actions.to_unit(self.warmup_policy(seen)) for seen in stepper.observations])
+            log_mu = UNKNOWN_LOG_MU
+            if unit.ndim != 2:
+                raise InputError(f"warmup_policy must return one action, of shape {actions.shape}.")
+        return _Choice(actions.from_unit(unit), self.distribution.to_latent(unit), None, log_mu)
+
+    def _log_mus(self, steps: list[_Step]) -> Iterator[list[float]]:
+        """Yields log μ of each step's actions. They cost far less together than one step at a time."""
+        densities: Iterator[list[float]] = iter(())
+        if chosen := [step.choice for step in steps if step.choice.heads is not None]:
+            heads = np.array([choice.heads for choice in chosen])
+            latents = np.array([choice.latents for choice in chosen])
+            densities = iter(self.distribution.log_prob(heads, latents).tolist())
+        for step in steps:
+            yield [step.choice.warmup_log_mu] * len(step.is_first) if step.choice.heads is None else next(densities)
+
+
+def uniform_actions(actions: Actions, count: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+    """Returns `count` random actions in the learner's form, and the log probability or density that each has."""
+    if actions.discrete:
+        return Categorical().draw(np.zeros((count, actions.size)), rng), -math.log(actions.size)
+    return rng.uniform(-1, 1, (count, actions.size)).astype(np.float32), -actions.size * math.log(2)
