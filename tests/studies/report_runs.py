@@ -2,22 +2,27 @@
 
 import csv
 import json
+from dataclasses import replace
 
 import numpy as np
 
 from dropac.config import Config
 from dropac.runs.folder import Manifest, RunFolder
-from dropac.studies.report.finding import find_runs
-from dropac.studies.report.groups import gather
+from dropac.studies.report.runs import find_runs
+from dropac.studies.report.groups import group_runs
 
 
-def write_run(out, seed=0, *, score=1.0, returns=None, env="Task-v0", steps=1000, stop=None, manifest=None, **options):
-    """A run whose episodes rise evenly to `score`, at 100 steps a second. With `stop`, it ends there unfinished."""
+def write_run(out, seed=0, *, score=1.0, returns=None, env="Task-v0", steps=1000, stop=None, manifest=None, defaults=None, **options):
+    """A run whose episodes rise evenly to `score`, at 100 steps a second. With `stop`, it ends there unfinished.
+
+    `defaults` are values that the run had without being given them.
+    """
     manifest = manifest or {}
     config = Config.from_options(options | {"seed": seed}, from_log=manifest.get("from_log", False))
+    config = replace(config, **defaults or {})
     folder = RunFolder(out / f"seed-{seed}")
     folder.path.mkdir(parents=True)
-    fields = vars(Manifest(config, env, steps, **manifest)) | vars(config) | {"format_version": 1, "versions": {}}
+    fields = vars(Manifest(config, env, steps, **manifest)) | config.to_tree() | {"format_version": 1, "versions": {}}
     del fields["config"]
     (folder.path / "config.json").write_text(json.dumps(fields))
     returns = np.linspace(0, score or 1, 10) if returns is None else returns
@@ -45,7 +50,7 @@ def write_monitor(path, returns, env="Task-v0", start=1000.0, length=100):
 
 
 def results_of(*paths):
-    return gather(*find_runs(paths))
+    return group_runs(*find_runs(paths))
 
 
 def scores_by_label(*paths):

@@ -5,7 +5,7 @@ import pytest
 from report_runs import results_of, scores_by_label, write_lines, write_monitor, write_run
 
 from dropac.errors import InputError
-from dropac.studies.report.runs import Noise
+from dropac.studies.report.runs import NoiseSetting
 
 
 def labels(tmp_path, *settings):
@@ -28,7 +28,10 @@ def labels(tmp_path, *settings):
         ([{}, {"device": "cpu", "eval_every": 0, "log_every": 5, "tensorboard": True}], ["SAC dr"]),
         ([{}, {}, {"steps": 2000}], ["SAC dr", "SAC dr, 2,000 steps"]),
         ([{"env": "A-v0"}, {"env": "B-v0", "steps": 2000}], ["SAC dr", "SAC dr"]),
-        ([{}, {"env": "B-v0", "learning_starts": 5000}], ["SAC dr", "SAC dr"]),
+        ([{}, {"env": "B-v0", "defaults": {"learning_starts": 5000}}], ["SAC dr", "SAC dr"]),
+        ([{}, {"gamma": 0.99}, {"gamma": 0.9}], ["SAC dr", "SAC dr, gamma=0.9"]),
+        ([{"defaults": {"tau": 0.5}}, {"defaults": {"tau": 0.5}, "eta": 1}], ["SAC dr", "SAC dr, eta=1"]),
+        ([{}, {"defaults": {"tau": 0.5}}], ["SAC dr, tau=0.02", "SAC dr, tau=0.5"]),
         ([{}, {"learning_starts": 5000}], ["SAC dr", "SAC dr, learning_starts=5000"]),
         ([{}, {"steps": 500, "noise": "gaussian:1"}], ["SAC dr", "SAC dr, 500 steps"]),
         ([{"target": "custom"}, {"target": "custom"}], ["SAC custom, in 0", "SAC custom, in 1"]),
@@ -40,10 +43,18 @@ def test_labels_name_what_was_chosen_and_differs(tmp_path, settings, expected):
     assert labels(tmp_path, *settings) == expected
 
 
-def test_defaults_of_discrete_and_of_continuous_actions_are_never_confused(tmp_path):
+def labels_of_older_files(folder, *settings):
+    labels(folder, *settings)
+    for file in folder.rglob("config.json"):
+        file.write_text(json.dumps({name: value for name, value in json.loads(file.read_text()).items() if name != "given"}))
+    return labels(folder)
+
+
+def test_older_files_are_labelled_by_what_was_probably_given(tmp_path):
     discrete = {"algo": "energy", "n_critics": 1, "learning_rate": 5e-4}
-    assert labels(tmp_path / "two", discrete, {"algo": "energy", "env": "Other-v0"}) == ["Energy dr"] * 2
-    assert len(set(labels(tmp_path / "one", discrete, {"algo": "energy"}))) == 2
+    assert labels_of_older_files(tmp_path / "a", discrete, {"algo": "energy", "env": "Other-v0"}) == ["Energy dr"] * 2
+    assert len(set(labels_of_older_files(tmp_path / "b", discrete, {"algo": "energy"}))) == 2
+    assert labels_of_older_files(tmp_path / "c", {"target": "td"}, {"eta": 1}) == ["SAC td", "SAC dr, eta=1"]
 
 
 def test_tasks_differ_by_their_arguments(tmp_path):
@@ -54,7 +65,7 @@ def test_tasks_differ_by_their_arguments(tmp_path):
 
 
 def test_noise_sorts_by_level_and_level_zero_is_none():
-    noises = map(Noise.parse, ["gaussian:10", "gaussian:3.0", "gaussian:3", "gaussian:0", None, "gaussian:0:1"])
+    noises = map(NoiseSetting.of, ["gaussian:10", "gaussian:3.0", "gaussian:3", "gaussian:0", None, "gaussian:0:1"])
     assert [*map(str, sorted(set(noises)))] == ["no noise", "gaussian:3", "gaussian:10", "gaussian:0:1"]
 
 
@@ -64,7 +75,7 @@ def test_a_seed_counts_once_and_its_finished_copy_wins(tmp_path):
     shutil.copytree(tmp_path / "b", tmp_path / "c")
     results = results_of(tmp_path)
     assert results.groups[0].scores.tolist() == [7.0]
-    assert [(each.path.parent.name, "repeats" in each.reason) for each in results.omissions] == [
+    assert [(each.path.parent.name, "repeats" in each.reason) for each in results.unscored] == [
         ("a", True),
         ("c", True),
     ]
@@ -75,7 +86,7 @@ def test_overlapping_paths_and_links_find_each_run_once(tmp_path):
     (tmp_path / "links").mkdir()
     (tmp_path / "links" / "loop").symlink_to(tmp_path)
     results = results_of(tmp_path / "links", tmp_path / "a", folder.path)
-    assert (len(results.runs), results.omissions) == (1, [])
+    assert (len(results.runs), results.unscored) == (1, [])
 
 
 def test_unfinished_failed_and_damaged_runs_are_listed_and_not_scored(tmp_path):
@@ -90,7 +101,7 @@ def test_unfinished_failed_and_damaged_runs_are_listed_and_not_scored(tmp_path):
     write_run(tmp_path, 5, returns=[float("nan")])
     results = results_of(tmp_path)
     assert results.groups[0].scores.tolist() == [5.0]
-    reasons = {path.name: reason for path, reason in results.omissions}
+    reasons = {path.name: reason for path, reason in results.unscored}
     expected = ["step 400 of 1,000", "no step", "step 700 of 1,000", "damaged", "not a finite number"]
     assert [words for seed, words in enumerate(expected, 1) if words not in reasons[f"seed-{seed}"]] == []
 
@@ -113,7 +124,7 @@ def test_a_run_from_a_log_is_drawn_from_its_evaluations(tmp_path):
     results = results_of(tmp_path)
     assert (str(results.groups[0].method), results.score_kind) == ("SAC dr", "evaluation")
     assert (results.runs[0].steps.tolist(), results.runs[0].returns.tolist()) == ([500, 1000], [4, 9])
-    assert "dropac ope" in results.omissions[0].reason
+    assert "dropac ope" in results.unscored[0].reason
 
 
 def test_a_vector_environments_files_are_one_run(tmp_path):
@@ -177,6 +188,9 @@ def test_monitor_files_as_people_save_them(tmp_path, text):
         (f"{HEAD}r,t\n1,1\n", "columns r, l and t"),
         (f"{HEAD}r,l,t\n1,1,1\nnan,1,2\n", "Row 4, column 'r'"),
         (f"{HEAD}r,l,t\n1,0,1\n", "whole number"),
+        (f"{HEAD}r;l;t\n1;1.000;1\n", "whole number"),
+        (f"{HEAD}r;l;t\n1,234;1;0.5\n", "thousands separator"),
+        (f"{HEAD}r,l,t\n1,5,10,2\n", "Row 3 has more cells"),
         (f"{HEAD}r,l,t\n1,1,5\n1,1,1\n", "backwards"),
     ],
 )

@@ -8,11 +8,11 @@ import pytest
 from report_runs import read_table, results_of, write_monitor, write_run
 
 from dropac.errors import InputError
-from dropac.studies.report import curve_sections, score_sections, write_report
-from dropac.studies.report.comparisons import ranked
-from dropac.studies.report.content import Picture
-from dropac.studies.report.drawing import Palette
-from dropac.studies.report.files import replace_report
+from dropac.studies.report import sections, write_report
+from dropac.studies.report.statistics import ranked
+from dropac.studies.report.sections import Picture
+from dropac.studies.report.figures import Palette
+from dropac.studies.report import replace_report
 from dropac.studies.report.sections import all_sections
 
 
@@ -33,12 +33,11 @@ class Page(HTMLParser):
 @pytest.fixture
 def figures(monkeypatch):
     """Gives the figures of the runs under a path, by name, without the cost of rendering them."""
-    for module in (curve_sections, score_sections):
-        monkeypatch.setattr(module, "rendered", lambda figure: (figure, b""))
+    monkeypatch.setattr(sections, "rendered", lambda figure: figure)
 
     def draw(path):
         parts = [part for section in all_sections(results_of(path)) for part in section.parts]
-        return {part.name: part.png for part in parts if isinstance(part, Picture)}
+        return {part.name: part.image for part in parts if isinstance(part, Picture)}
 
     return draw
 
@@ -64,9 +63,9 @@ def test_a_large_grid_shows_its_baseline_and_its_best(tmp_path, figures):
     for at in range(1, 31):
         write_run(tmp_path / str(at), n_envs=at, score=float(at))
     drawn = figures(tmp_path)
-    assert legend(drawn["steps-no-noise"]) == ["dr", *(f"dr, n_envs={at}" for at in range(24, 31)), "22 more"]
+    assert legend(drawn["steps-no-noise"]) == ["dr, n_envs=1", *(f"dr, n_envs={at}" for at in range(24, 31)), "22 more"]
     labels = [label.get_text() for label in drawn["iqm"].axes[0].get_yticklabels()]
-    assert labels == ["SAC dr", *(f"SAC dr, n_envs={at}" for at in range(12, 31))]
+    assert labels == ["SAC dr, n_envs=1", *(f"SAC dr, n_envs={at}" for at in range(12, 31))]
 
 
 def test_a_variant_has_one_colour_in_every_algorithm(tmp_path):
@@ -94,7 +93,7 @@ def test_the_command_writes_a_page_that_needs_nothing_else(cli):
     assert rows == [("SAC td", "2", "1", "1.5"), ("SAC dr", "3", "0", "11.0")]
     page = Page(cli.folder / result["page"])
     assert all(address.startswith(("#", "data:image/png")) for address in page.addresses)
-    for words in ("Figure 1. Return against steps", "deterministic evaluation", "runs/td/seed-2", "flatters"):
+    for words in ("Figure 1. Return against steps", "deterministic evaluation", "runs/td/seed-2", "too good"):
         assert words in page.text
 
 
@@ -158,7 +157,7 @@ def test_a_report_that_was_cut_off_is_cleared_by_the_next(tmp_path, monkeypatch)
 
     replace_report(tmp_path, {"a.png": b"1", "b.png": b"1"})
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("dropac.studies.report.files.write_atomically", cut_off)
+        patch.setattr("dropac.studies.report.write_atomically", cut_off)
         replace_report(tmp_path, {"a.png": b"2", "b.png": b"2"})
     replace_report(tmp_path, {"c.png": b"3"})
     assert visible(tmp_path) == {"c.png": b"3"}

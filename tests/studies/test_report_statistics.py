@@ -3,9 +3,9 @@ import pytest
 from report_runs import results_of, write_monitor, write_run
 from scipy import stats
 
-from dropac.studies.report.comparisons import aggregates, improvements, scales
-from dropac.studies.report.curves import binned, group_curve, stray_curves
-from dropac.studies.report.estimates import interquartile_mean, mean, probability_of_improvement
+from dropac.studies.report.statistics import aggregates, improvements, scales
+from dropac.studies.report.statistics import binned, group_curve, unfinished_curves
+from dropac.studies.report.statistics import interquartile_mean, mean, probability_of_improvement
 
 
 def tasks(*rows):
@@ -65,9 +65,9 @@ def test_curve_is_the_mean_of_the_finished_seeds_clean_returns(tmp_path):
     write_run(tmp_path, 3, returns=[500, 500], stop=500)
     (group,) = results_of(tmp_path).groups
     by_steps, by_time = group_curve(group, "steps"), group_curve(group, "seconds")
-    assert (by_steps.runs, by_steps.at[0], by_steps.at[-1], by_time.at[-1]) == (3, 500, 1000, 10)
+    assert (by_steps.runs, by_steps.edges[0], by_steps.edges[-1], by_time.edges[-1]) == (3, 500, 1000, 10)
     assert by_steps.points[-1] == by_time.points[-1] == pytest.approx((11, 8.515862, 13.484138))
-    assert [curve.points[-1] for curve in stray_curves(group, "steps")] == [(500, None, None)]
+    assert [curve.points[-1] for curve in unfinished_curves(group, "steps")] == [(500, None, None)]
 
 
 def test_with_no_finished_seed_the_curve_ends_with_the_shortest(tmp_path):
@@ -75,7 +75,7 @@ def test_with_no_finished_seed_the_curve_ends_with_the_shortest(tmp_path):
     write_run(tmp_path, 1, stop=800)
     (group,) = results_of(tmp_path).groups
     curve = group_curve(group, "steps")
-    assert (curve.runs, curve.at[-1], stray_curves(group, "steps")) == (2, 300, [])
+    assert (curve.runs, curve.edges[-1], unfinished_curves(group, "steps")) == (2, 300, [])
 
 
 def test_negative_returns_are_normalised_from_the_start_to_the_best(tmp_path):

@@ -33,7 +33,7 @@ class Report:
             "files": [str(file) for file in report.files],
             "runs": len(report.results.runs),
             "score": report.results.score_kind,
-            "unscored": [{"run": str(path), "reason": reason} for path, reason in report.results.omissions],
+            "unscored": [{"run": str(path), "reason": reason} for path, reason in report.results.unscored],
             "cautions": report.cautions,
         }
         print_result(result, [report.overview, *report.cautions, f"Report: {report.page}"], self.json)

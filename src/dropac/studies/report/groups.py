@@ -1,15 +1,54 @@
-"""Sorts runs into groups of seeds, and decides which of them are scored, and on what."""
+"""Labels each run's method, sorts runs into groups of seeds, and decides which are scored and how."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+import os
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from statistics import multimode
+from typing import Literal, TypeVar
 
 import numpy as np
 
-from dropac.studies.report.methods import Method, grouped, name_methods
-from dropac.studies.report.runs import Noise, Omission, Run
+from dropac.runs.folder import Manifest
+from dropac.settings import SETTINGS, Running
+from dropac.studies.report.runs import UNNAMED, NoiseSetting, Run, Unscored, value_in_words
+
+MONITORED = "SB3"
+"""The algorithm of runs that come from monitor files."""
+_SHOWN_ELSEWHERE = ("algo", "target", "preset", "noise", "env_kwargs", "seed")
+_METHOD_SETTINGS = [name for name in SETTINGS if name not in (*_SHOWN_ELSEWHERE, *(f.name for f in fields(Running)))]
+_TARGET_ORDER = ("td", "reward-model", "dr-separate", "dr", "peng")
+_LENGTH_TOLERANCE = 0.05
 
 ScoreKind = Literal["evaluation", "training"]
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Method:
+    """What is compared: an algorithm, its target, and whatever else sets its runs apart."""
+
+    algorithm: str
+    target: str
+    """For monitor files, what their path calls them."""
+    details: tuple[str, ...] = ()
+
+    @property
+    def variant(self) -> str:
+        """The label within its algorithm."""
+        return str(self) if self.algorithm == MONITORED else ", ".join([self.target, *self.details])
+
+    @property
+    def order(self) -> tuple[object, ...]:
+        """A sort key that puts an algorithm's simplest method first."""
+        rank = _TARGET_ORDER.index(self.target) if self.target in _TARGET_ORDER else len(_TARGET_ORDER)
+        details = [_detail_order(detail) for detail in self.details]
+        return self.algorithm == MONITORED, self.algorithm, rank, self.target, len(details), details
+
+    def __str__(self) -> str:
+        return ", ".join([f"{self.algorithm} {self.target}", *self.details])
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +56,7 @@ class Group:
     """The seeds of one method on one task under one noise."""
 
     task: str
-    noise: Noise
+    noise: NoiseSetting
     method: Method
     runs: list[Run]
     scored: dict[Run, float]
@@ -29,10 +68,13 @@ class Group:
 
 @dataclass(frozen=True)
 class Results:
+    """All that a report shows."""
+
     groups: list[Group]
     score_kind: ScoreKind
     shared_settings: list[str]
-    omissions: list[Omission]
+    """In words, the settings that were given and that all dropac runs share."""
+    unscored: list[Unscored]
 
     @property
     def runs(self) -> list[Run]:
@@ -43,33 +85,158 @@ class Results:
         return [group for group in self.groups if group.scored]
 
 
-def gather(runs: Sequence[Run], unreadable: Sequence[Omission]) -> Results:
-    methods, shared = name_methods(runs)
-    kept, omissions = _without_repeats(methods)
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """Returns the items that share each key, in their first order."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def group_runs(runs: Sequence[Run], unreadable: Sequence[Unscored]) -> Results:
+    """Returns the runs in groups of seeds, with their final scores."""
+    methods, shared = _methods(runs)
+    kept, unscored = _without_repeats(methods)
     kind = _score_kind([run for run in kept if run.finished])
     groups = []
     for (task, noise, method), seeds in grouped(kept, lambda run: (run.task, run.noise, methods[run])).items():
         seeds.sort(key=lambda run: (run.seed if run.manifest else 0, run.path))
         scores = {run: run.evaluation if kind == "evaluation" else run.last_fifth for run in seeds if run.finished}
         scored = {run: score for run, score in scores.items() if score is not None}
-        omissions += [Omission(run.path, _why_unscored(run)) for run in seeds if run not in scored]
+        unscored += [Unscored(run.path, _why_unscored(run)) for run in seeds if run not in scored]
         groups.append(Group(task, noise, method, seeds, scored))
     groups.sort(key=lambda group: (group.noise, group.task, group.method.order))
-    return Results(groups, kind, shared, [*unreadable, *omissions])
+    return Results(groups, kind, shared, [*unreadable, *unscored])
 
 
-def _without_repeats(methods: dict[Run, Method]) -> tuple[list[Run], list[Omission]]:
-    kept, repeats = [], []
+def _methods(runs: Sequence[Run]) -> tuple[dict[Run, Method], list[str]]:
+    """Returns each run's method, and the given settings that all dropac runs share."""
+    methods, shared = _methods_by_settings({run: run.manifest for run in runs if run.manifest})
+    sources = {run: run.source for run in runs if isinstance(run.source, Path)}
+    names = _short_names(sources.values())
+    methods |= {run: Method(MONITORED, names[source]) for run, source in sources.items()}
+    for details in (_length_details(runs), _folder_details(methods)):
+        for run, detail in details.items():
+            methods[run] = replace(methods[run], details=(*methods[run].details, detail))
+    return methods, shared
+
+
+def _methods_by_settings(manifests: Mapping[Run, Manifest]) -> tuple[dict[Run, Method], list[str]]:
+    """A label holds the settings that the user gave and that differ among the runs."""
+    words = {run: _settings_in_words(manifest) for run, manifest in manifests.items()}
+    varied = _varied(list(words.values()))
+    methods = {}
+    shared = set()
+    for (_, algo, target), peers in grouped(words, lambda run: (run.task, *_algo_and_target(manifests[run]))).items():
+        for run, names in _names_to_show({run: manifests[run] for run in peers}, words).items():
+            methods[run] = Method(algo, target, tuple(each for name, each in words[run].items() if name in names & varied))
+            shared |= {words[run][name] for name in names - varied}
+    return methods, sorted(shared)
+
+
+def _names_to_show(peers: Mapping[Run, Manifest], words: Mapping[Run, dict[str, str]]) -> dict[Run, set[str]]:
+    """For runs of one task, algorithm and target: returns names that tell apart any two whose settings differ."""
+    shown: dict[Run, set[str]] = {}
+    for alike in grouped(peers, lambda run: tuple(words[run].items())).values():
+        # To give a default's value changes nothing, so such a run is a seed of those that left it out.
+        given = set.intersection(*({*peers[run].config.given} for run in alike))
+        shown |= dict.fromkeys(alike, {name for name in words[alike[0]] if name in given or name not in _METHOD_SETTINGS})
+    # Runs that were given the same can still differ, if a default changed between them.
+    varied = _varied([words[run] for run in peers])
+    for namesakes in grouped(peers, lambda run: frozenset(words[run][name] for name in shown[run] & varied)).values():
+        differing = _varied([words[run] for run in namesakes])
+        shown |= {run: shown[run] | differing for run in namesakes}
+    return shown
+
+
+def _algo_and_target(manifest: Manifest) -> tuple[str, str]:
+    config = manifest.config
+    return "Energy" if config.algo == "energy" else config.algo.upper(), config.target
+
+
+def _settings_in_words(manifest: Manifest) -> dict[str, str]:
+    """Returns, by name, the words for all that a label may show of a run."""
+    config = manifest.config
+    facts = {
+        f"{config.preset} preset": config.preset != "default",
+        "from a log": manifest.from_log,
+        "then online": manifest.from_log and not manifest.offline,
+        "warm-up policy": manifest.warmup_policy,
+    }
+    settings = {name: f"{name}={value_in_words(getattr(config, name))}" for name in _METHOD_SETTINGS}
+    return {fact: fact for fact, holds in facts.items() if holds} | settings
+
+
+def _varied(words: Sequence[Mapping[str, str]]) -> set[str]:
+    names = {name for each in words for name in each}
+    return {name for name in names if len({each.get(name) for each in words}) > 1}
+
+
+def _short_names(paths: Iterable[Path]) -> dict[Path, str]:
+    """Returns each path without the folders that hold them all."""
+    absolute = {path: Path(os.path.normpath(path.absolute())) for path in paths}
+    root = os.path.commonpath([path.parent for path in absolute.values()]) if absolute else ""
+    return {path: whole.relative_to(root).as_posix() for path, whole in absolute.items()}
+
+
+def _length_details(runs: Sequence[Run]) -> dict[Run, str]:
+    """A length other than the most common one for its task makes a method of its own."""
+    details: dict[Run, str] = {}
+    for same_task in grouped((run for run in runs if run.length), lambda run: run.task).values():
+        lengths = _nominal_lengths(same_task)
+        usual = max(multimode(lengths.values()))
+        details |= {run: f"{length:,} steps" for run, length in lengths.items() if length != usual}
+    return details
+
+
+def _nominal_lengths(runs: Sequence[Run]) -> dict[Run, int]:
+    """A monitor file ends with its last whole episode, so it takes another run's length if that is near its own."""
+    lengths = {run: run.length for run in runs if run.manifest}
+    for run in sorted((run for run in runs if not run.manifest), key=lambda run: -run.length):
+        nearest = min(lengths.values(), key=lambda length: abs(length - run.length), default=run.length)
+        near = abs(nearest - run.length) <= max(run.slack, _LENGTH_TOLERANCE * nearest)
+        lengths[run] = nearest if near else run.length
+    return lengths
+
+
+def _folder_details(methods: Mapping[Run, Method]) -> dict[Run, str]:
+    """Runs that depend on code or data which no manifest names are pooled only within their --out."""
+    details: dict[Run, str] = {}
+    undescribed = [run for run in methods if run.manifest and _depends_on_unnamed_input(run, run.manifest)]
+    for alike in grouped(undescribed, lambda run: (run.task, run.noise, methods[run])).values():
+        folders = _short_names(run.path.resolve().parent for run in alike)
+        if len(folders) > 1:
+            details |= {run: f"in {folders[run.path.resolve().parent]}" for run in alike}
+    return details
+
+
+def _depends_on_unnamed_input(run: Run, manifest: Manifest) -> bool:
+    own_code = manifest.warmup_policy or "custom" in (manifest.config.target, manifest.config.schedule)
+    return own_code or manifest.from_log or run.task.startswith(UNNAMED)
+
+
+def _detail_order(detail: str) -> tuple[str, float, str]:
+    """Sorts window=3 before window=16."""
+    name, _, value = detail.partition("=")
+    try:
+        return name, float(value), value
+    except ValueError:
+        return name, 0.0, value
+
+
+def _without_repeats(methods: Mapping[Run, Method]) -> tuple[list[Run], list[Unscored]]:
+    kept = []
+    repeats = []
     for same in grouped(methods, lambda run: (run.task, run.noise, methods[run], run.seed)).values():
         best = max(same, key=lambda run: (run.finished, run.reached, run.evaluation is not None))
         kept.append(best)
-        reason = f"It repeats the seed and settings of {best.path}, so it is no independent run."
-        repeats += [Omission(run.path, reason) for run in same if run is not best]
+        reason = f"It repeats the seed and settings of {best.path}, so it is not an independent run."
+        repeats += [Unscored(run.path, reason) for run in same if run is not best]
     return kept, repeats
 
 
 def _score_kind(finished: Sequence[Run]) -> ScoreKind:
-    # A run with neither kind of score has no say in the choice.
+    """Returns "evaluation" if every run that can be scored has one, and those of each task are comparable."""
     runs = [run for run in finished if run.evaluation is not None or run.last_fifth is not None]
     if any(run.evaluation is None for run in runs):
         return "training"

@@ -1,150 +1,163 @@
 """Reads the files of Stable-Baselines3's `Monitor` and `VecMonitor`.
 
-They name neither algorithm nor seed, so their paths must say which runs belong together.
+They name neither the algorithm nor the seed, so their paths must say which runs belong together.
 """
 
+import csv
 import json
+import math
 import re
-import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import duckdb
 import numpy as np
 
-from dropac.data.logs.delimited import DelimitedTable
-from dropac.data.logs.options import ReadOptions
-from dropac.data.logs.plain_text import plain_text
-from dropac.data.logs.sql import Connection
-from dropac.data.logs.table import Table
 from dropac.errors import InputError
-from dropac.studies.report.runs import UNNAMED, Noise, Run
 
 SUFFIX = "monitor.csv"
 _COLUMNS = ("r", "l", "t")
-_OPTIONS = ReadOptions({"reward": "r"}, (), (), False, None, None, None, None)
-_HEAD_LINES = 50
-# A spreadsheet splits the first line's JSON into cells and doubles its quotes, so each field is sought alone.
-_START = re.compile(r't_start"+\s*:\s*(\d+(?:\.\d+)?)', re.IGNORECASE)
-_ENV = re.compile(r'env_id"+\s*:\s*"+((?:[^"\\\n]|\\["\\/bfnrt]|\\u[0-9a-f]{4})+)"', re.IGNORECASE)
+_DELIMITERS = ",;\t|"
 _VERSIONED_ID = re.compile(r"(?<![A-Za-z0-9])[A-Z][A-Za-z0-9]*-v\d+")
 _SEED = re.compile(r"(?:^|[-_. ])(?:seed|run)[-_=. ]?\d+(?=$|[-_. ])|^\d+$", re.IGNORECASE)
 _NUMBERED_ALGORITHM = re.compile(r"^(a2c|crossq|ddpg|dqn|ppo|sac|td3|tqc|trpo)[-_]\d+$", re.IGNORECASE)
 
 
-class _File(NamedTuple):
+class MonitorFile(NamedTuple):
+    """The episodes of one copy of an environment."""
+
     path: Path
     env: str
+    """Empty if neither the file nor its path names one."""
     start: float
     returns: np.ndarray
     lengths: np.ndarray
     ends: np.ndarray
-    """When each episode ended, by the clock of `start`."""
+    """When each episode ended, on the same clock as `start`."""
 
 
-def by_name(paths: Sequence[Path]) -> list[list[Path]]:
-    """The files of one folder, in sets that may be one vector environment's: their names differ in a rank alone."""
+def is_monitor(path: Path) -> bool:
+    return path.name.lower().endswith(SUFFIX)
+
+
+def group_by_name(paths: Sequence[Path]) -> list[list[Path]]:
+    """Returns sets of files that may be one vector environment's: they share a folder, and differ only in a rank."""
     sets = defaultdict(list)
     for path in paths:
-        stem = _stem(path)
-        ranked = re.fullmatch(r"((?:env|rank|worker)[-_]?)?\d+", stem, re.IGNORECASE)
-        sets[(ranked[1], "") if ranked else ("", stem)].append(path)
+        ranked = re.fullmatch(r"((?:env|rank|worker)[-_]?)?\d+", _stem(path), re.IGNORECASE)
+        sets[(path.parent, ranked[1], "") if ranked else (path.parent, "", _stem(path))].append(path)
     return list(sets.values())
 
 
-def read_monitors(connection: Connection, paths: Sequence[Path]) -> list[Run]:
-    """Files of one environment that were written at the same time are one run."""
-    runs: list[list[_File]] = []
-    for file in sorted((_read(connection, path) for path in paths), key=lambda file: (file.env, file.start)):
+def read_by_run(paths: Sequence[Path]) -> list[list[MonitorFile]]:
+    """Returns the files of each run: those of one environment that were written at the same time."""
+    runs: list[list[MonitorFile]] = []
+    for file in sorted(map(_read, paths), key=lambda file: (file.env, file.start)):
         if runs and _overlaps(runs[-1], file):
             runs[-1].append(file)
         else:
             runs.append([file])
-    return [_merged(files) for files in runs]
+    return runs
 
 
-def _overlaps(earlier: Sequence[_File], file: _File) -> bool:
-    ends = np.concatenate([each.ends for each in earlier])
-    return file.env == earlier[0].env and (not len(ends) or file.start < ends.max())
-
-
-def _read(connection: Connection, path: Path) -> _File:
-    try:
-        with plain_text(connection, path) as copy:
-            env, start = _header(copy)
-            returns, lengths, seconds = _columns(DelimitedTable(connection, copy, _OPTIONS))
-    except InputError as error:
-        raise InputError(f"Cannot read the monitor file {path}. {error}") from error
-    except (OSError, duckdb.Error) as error:
-        reason = str(error).splitlines()[0].rstrip(". ")
-        raise InputError(f"Cannot read the monitor file {path}: {reason}. Use the file as it was written.") from error
-    # `VecMonitor` records no id, but the path often holds it.
-    named = _VERSIONED_ID.findall(path.absolute().as_posix())
-    return _File(path, env or (named[-1] if named else UNNAMED), start, returns, lengths, start + seconds)
-
-
-def _header(path: Path) -> tuple[str | None, float]:
-    with path.open(encoding="utf-8") as file:
-        head = "".join(islice(file, _HEAD_LINES))
-    start, env = _START.search(head), _ENV.search(head)
-    if start is None:
-        raise InputError('It lacks the first line, #{"t_start": ..., "env_id": ...}. Put that line back.')
-    name = json.loads(f'"{env[1]}"', strict=False) if env else "None"
-    return None if name == "None" else name, float(start[1])
-
-
-def _columns(table: Table) -> list[np.ndarray]:
-    if any(table.names.count(name) != 1 for name in _COLUMNS):
-        raise InputError(f"It needs the columns r, l and t once each, and has {', '.join(table.names)}. Rename them.")
-    table.load(_COLUMNS)
-    for name in _COLUMNS:
-        remedy = "It must be a finite number, with no unit or thousands separator. Mend or remove the row."
-        table.refuse(name, ~np.isfinite(table.numbers(name)), remedy)
-    lengths = table.numbers("l")
-    table.refuse("l", (lengths < 1) | (lengths % 1 != 0), "An episode's length is a whole number, 1 or more.")
-    seconds = table.numbers("t")
-    remedy = "Time runs backwards here, as when a run is appended to another. Give each run a file, in order of t."
-    table.refuse("t", np.diff(seconds, prepend=0) < 0, remedy)
-    return [table.numbers(name) for name in _COLUMNS]
-
-
-def _merged(files: list[_File]) -> Run:
+def method_path(files: Sequence[MonitorFile]) -> Path:
+    """Returns a run's path without the parts that name its seed or environment. A number as in batch_64 stays."""
     first = files[0]
-    returns, lengths, ends = (
-        np.concatenate([getattr(file, name) for file in files]) for name in ("returns", "lengths", "ends")
-    )
-    order = np.argsort(ends, kind="stable")
-    # The copies step together, so when one has taken n steps, so has each of the others.
-    steps = np.concatenate([file.lengths.cumsum() for file in files])[order] * len(files)
-    reached = int(steps.max(initial=0))
-    return Run(
-        path=first.path if len(files) == 1 else first.path.parent,
-        task=first.env,
-        noise=Noise(),
-        source=_method_path(first, named=len(files) == 1),
-        seed=zlib.crc32(np.sort(returns).tobytes()) if len(set(returns)) > 2 else first.start,
-        length=reached,
-        reached=reached,
-        finished=reached > 0,
-        steps=steps,
-        returns=returns[order],
-        seconds=ends[order] - first.start,
-        slack=int(lengths.max(initial=0)) * len(files),
-    )
-
-
-def _method_path(file: _File, named: bool) -> Path:
-    """The path without what names the seed or the environment. A number such as that of batch_64 stays."""
-    environment = re.compile(rf"(?:^|[-_. ]){re.escape(file.env.rpartition('/')[2])}(?:_\d+$)?", re.IGNORECASE)
-    parts = [*file.path.absolute().parent.parts, _stem(file.path) if named else ""]
-    parts = [environment.sub("", part) for part in parts]
-    last = max(at for at, part in enumerate(parts) if part and (at < len(parts) - 1 or not part.isdigit()))
-    parts[last:] = [_NUMBERED_ALGORITHM.sub(r"\1", _SEED.sub("", part)) for part in parts[last:]]
+    parts = [*first.path.absolute().parent.parts, _stem(first.path) if len(files) == 1 else ""]
+    if first.env:
+        environment = re.compile(rf"(?:^|[-_. ]){re.escape(first.env.rpartition('/')[2])}(?:_\d+$)?", re.IGNORECASE)
+        parts = [environment.sub("", part) for part in parts]
+    # Only the innermost folder and the file's name can hold the seed. A file's bare number is a seed or a rank.
+    innermost = max(index for index, part in enumerate(parts) if part and (index < len(parts) - 1 or not part.isdigit()))
+    parts[innermost:] = [_NUMBERED_ALGORITHM.sub(r"\1", _SEED.sub("", part)) for part in parts[innermost:]]
     return Path(*(part.strip("-_ ") for part in parts))
 
 
 def _stem(path: Path) -> str:
     return path.name[: -len(SUFFIX)].rstrip("-_. ")
+
+
+def _overlaps(earlier: Sequence[MonitorFile], file: MonitorFile) -> bool:
+    ends = np.concatenate([each.ends for each in earlier])
+    return file.env == earlier[0].env and (not len(ends) or file.start < ends.max())
+
+
+def _read(path: Path) -> MonitorFile:
+    try:
+        lines = path.read_text("utf-8-sig").split("\n")
+        titles_at, delimiter = _find_titles(lines)
+        env, start = _read_header(lines[:titles_at], delimiter)
+        returns, lengths, seconds = _read_episodes(lines, titles_at, delimiter).T
+    except InputError as error:
+        raise InputError(f"Cannot read the monitor file {path}. {error}") from error
+    except (OSError, ValueError, TypeError, csv.Error) as error:
+        raise InputError(f"Cannot read the monitor file {path} ({error}). Use it as written, in UTF-8.") from error
+    # `VecMonitor` records no id, but the path often holds it.
+    ids = _VERSIONED_ID.findall(path.absolute().as_posix())
+    return MonitorFile(path, env or (ids[-1] if ids else ""), start, returns, lengths, start + seconds)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+
+
+def _find_titles(lines: Sequence[str]) -> tuple[int, str]:
+    """Returns the index of the line of column titles, and its delimiter, which a spreadsheet may have changed."""
+    for index, line in enumerate(lines):
+        for delimiter in _DELIMITERS:
+            if all(_cells(line.lower(), delimiter).count(name) == 1 for name in _COLUMNS):
+                return index, delimiter
+    raise InputError("It needs the columns r, l and t once each. Rename them.")
+
+
+def _read_header(lines: Sequence[str], delimiter: str) -> tuple[str | None, float]:
+    """Returns the environment's id and the time at which the file was started."""
+    for line in lines:
+        # A spreadsheet splits the line's JSON into cells at its commas, and quotes them.
+        text = ",".join(_cells(line, delimiter)) if line.startswith('"') else line
+        if "{" in text and "t_start" in text:
+            header, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
+            env = str(header.get("env_id"))
+            return None if env == "None" else env, float(header.get("t_start"))
+    raise InputError('It lacks the first line, #{"t_start": ..., "env_id": ...}. Put that line back.')
+
+
+def _read_episodes(lines: Sequence[str], titles_at: int, delimiter: str) -> np.ndarray:
+    """Returns each episode's return, length and seconds, as the rows of an array."""
+    reader = csv.reader(lines[titles_at:], delimiter=delimiter, skipinitialspace=True)
+    titles = [title.strip().lower() for title in next(reader)]
+    rows = {}
+    for cells in reader:
+        number = titles_at + reader.line_num
+        if "".join(cells[len(titles) :]).strip():
+            raise InputError(f"Row {number} has more cells than there are columns. Fix or remove the row.")
+        if "".join(cells).strip():
+            by_title = dict(zip(titles, cells, strict=False))
+            rows[number] = [by_title.get(name, "").strip() for name in _COLUMNS]
+    # Beside a decimal point, a comma would separate thousands.
+    decimal = "." if any("." in cell for cells in rows.values() for cell in cells) else ","
+    episodes: list[list[float]] = []
+    for number, cells in rows.items():
+        episodes.append(_episode(number, cells, decimal, episodes[-1][-1] if episodes else 0))
+    return np.reshape(episodes, (-1, len(_COLUMNS)))
+
+
+def _episode(row: int, cells: Sequence[str], decimal: str, earliest: float) -> list[float]:
+    def require(holds: object, column: str, rule: str) -> None:
+        if not holds:
+            raise InputError(f"Row {row}, column {column!r} holds {cells[_COLUMNS.index(column)]!r}. {rule}")
+
+    values = [_number(cell.replace(decimal, ".")) for cell in cells]
+    for column, value in zip(_COLUMNS, values, strict=True):
+        require(math.isfinite(value), column, "It must be a finite number, with no unit or thousands separator.")
+    require(re.fullmatch(r"[1-9]\d*([.,]00?)?", cells[1]), "l", "A length is a whole number, 1 or more, in digits.")
+    require(values[2] >= earliest, "t", "Time runs backwards here. Give each run its own file, in order of t.")
+    return values
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
