@@ -8,11 +8,23 @@ import numpy as np
 
 from dropac.config import Config
 from dropac.runs.folder import Manifest, RunFolder
-from dropac.studies.report.runs import find_runs
 from dropac.studies.report.groups import group_runs
+from dropac.studies.report.runs import find_runs
 
 
-def write_run(out, seed=0, *, score=1.0, returns=None, env="Task-v0", steps=1000, stop=None, manifest=None, defaults=None, **options):
+def write_run(
+    out,
+    seed=0,
+    *,
+    score=1.0,
+    returns=None,
+    env="Task-v0",
+    steps=1000,
+    stop=None,
+    manifest=None,
+    defaults=None,
+    **options,
+):
     """A run whose episodes rise evenly to `score`, at 100 steps a second. With `stop`, it ends there unfinished.
 
     `defaults` are values that the run had without being given them.

@@ -46,7 +46,9 @@ def test_labels_name_what_was_chosen_and_differs(tmp_path, settings, expected):
 def labels_of_older_files(folder, *settings):
     labels(folder, *settings)
     for file in folder.rglob("config.json"):
-        file.write_text(json.dumps({name: value for name, value in json.loads(file.read_text()).items() if name != "given"}))
+        file.write_text(
+            json.dumps({name: value for name, value in json.loads(file.read_text()).items() if name != "given"})
+        )
     return labels(folder)
 
 
@@ -90,7 +92,7 @@ def test_overlapping_paths_and_links_find_each_run_once(tmp_path):
 
 
 def test_unfinished_failed_and_damaged_runs_are_listed_and_not_scored(tmp_path):
-    write_run(tmp_path, 0, score=5.0)
+    write_run(tmp_path, 0, score=5.0, returns=[float("nan"), 1])
     with write_run(tmp_path, 1, stop=400).metrics.open("a") as killed:
         killed.write('{"kind": "episode", "st')
     failed = write_run(tmp_path, 2, stop=0)
@@ -98,7 +100,7 @@ def test_unfinished_failed_and_damaged_runs_are_listed_and_not_scored(tmp_path):
     failed.timing.unlink()
     write_run(tmp_path, 3, stop=700).summary.write_text(json.dumps({"steps": 500, "mean": 99.0}))
     write_run(tmp_path, 4).summary.write_text("{")
-    write_run(tmp_path, 5, returns=[float("nan")])
+    write_run(tmp_path, 5, returns=[0, float("inf")], score=2.0)
     results = results_of(tmp_path)
     assert results.groups[0].scores.tolist() == [5.0]
     reasons = {path.name: reason for path, reason in results.unscored}

@@ -8,12 +8,10 @@ import pytest
 from report_runs import read_table, results_of, write_monitor, write_run
 
 from dropac.errors import InputError
-from dropac.studies.report import sections, write_report
-from dropac.studies.report.statistics import ranked
-from dropac.studies.report.sections import Picture
+from dropac.studies.report import replace_report, sections, write_report
 from dropac.studies.report.figures import Palette
-from dropac.studies.report import replace_report
-from dropac.studies.report.sections import all_sections
+from dropac.studies.report.sections import Picture, all_sections
+from dropac.studies.report.statistics import ranked
 
 
 class Page(HTMLParser):

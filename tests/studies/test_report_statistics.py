@@ -3,9 +3,17 @@ import pytest
 from report_runs import results_of, write_monitor, write_run
 from scipy import stats
 
-from dropac.studies.report.statistics import aggregates, improvements, scales
-from dropac.studies.report.statistics import binned, group_curve, unfinished_curves
-from dropac.studies.report.statistics import interquartile_mean, mean, probability_of_improvement
+from dropac.studies.report.statistics import (
+    aggregates,
+    binned,
+    group_curve,
+    improvements,
+    interquartile_mean,
+    mean,
+    probability_of_improvement,
+    scales,
+    unfinished_curves,
+)
 
 
 def tasks(*rows):
@@ -104,10 +112,10 @@ def test_targets_are_compared_with_td_at_the_same_settings(tmp_path):
         for target in ("td", "dr-separate"):
             write_run(tmp_path / f"{at}{target}", algo=algo, gamma=gamma, target=target)
     assert pairs(tmp_path) == [
-        "SAC td, gamma=0.9 > SAC td",
-        "SAC dr-separate > SAC td",
+        "SAC td, gamma=0.9 > SAC td, gamma=0.99",
+        "SAC dr-separate, gamma=0.99 > SAC td, gamma=0.99",
         "SAC dr-separate, gamma=0.9 > SAC td, gamma=0.9",
-        "TD3 dr-separate > TD3 td",
+        "TD3 dr-separate, gamma=0.99 > TD3 td, gamma=0.99",
     ]
 
 

@@ -103,7 +103,9 @@ def _checksum(data: bytes) -> str:
 def _template() -> jinja2.Template:
     loader = jinja2.PackageLoader(__name__, "")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(shown=_shown, counted=sections.counted, base64=lambda png: base64.b64encode(png).decode())
+    environment.filters.update(
+        shown=_shown, counted=sections.counted, base64=lambda png: base64.b64encode(png).decode()
+    )
     return environment.get_template("page.html")
 
 

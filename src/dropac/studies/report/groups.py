@@ -3,13 +3,14 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from statistics import multimode
 from typing import Literal, TypeVar
 
 import numpy as np
 
+from dropac.config import Config
 from dropac.runs.folder import Manifest
 from dropac.settings import SETTINGS, Running
 from dropac.studies.report.runs import UNNAMED, NoiseSetting, Run, Unscored, value_in_words
@@ -22,6 +23,7 @@ _TARGET_ORDER = ("td", "reward-model", "dr-separate", "dr", "peng")
 _LENGTH_TOLERANCE = 0.05
 
 ScoreKind = Literal["evaluation", "training"]
+_Words = Mapping[Run, Mapping[str, str]]
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -34,6 +36,8 @@ class Method:
     target: str
     """For monitor files, what their path calls them."""
     details: tuple[str, ...] = ()
+    unusual: int = field(default=0, compare=False)
+    """How many of the details are not defaults."""
 
     @property
     def variant(self) -> str:
@@ -45,7 +49,7 @@ class Method:
         """A sort key that puts an algorithm's simplest method first."""
         rank = _TARGET_ORDER.index(self.target) if self.target in _TARGET_ORDER else len(_TARGET_ORDER)
         details = [_detail_order(detail) for detail in self.details]
-        return self.algorithm == MONITORED, self.algorithm, rank, self.target, len(details), details
+        return self.algorithm == MONITORED, self.algorithm, rank, self.target, self.unusual, len(details), details
 
     def __str__(self) -> str:
         return ", ".join([f"{self.algorithm} {self.target}", *self.details])
@@ -127,31 +131,43 @@ def _methods_by_settings(manifests: Mapping[Run, Manifest]) -> tuple[dict[Run, M
     varied = _varied(list(words.values()))
     methods = {}
     shared = set()
-    for (_, algo, target), peers in grouped(words, lambda run: (run.task, *_algo_and_target(manifests[run]))).items():
-        for run, names in _names_to_show({run: manifests[run] for run in peers}, words).items():
-            methods[run] = Method(algo, target, tuple(each for name, each in words[run].items() if name in names & varied))
+    for peers in grouped(
+        words, lambda run: (run.task, manifests[run].config.algo, manifests[run].config.target)
+    ).values():
+        given = _given_names({run: manifests[run] for run in peers}, words)
+        for run, names in _with_changed_defaults(given, words).items():
+            methods[run] = _method(
+                manifests[run], {name: words[run][name] for name in words[run] if name in names & varied}
+            )
             shared |= {words[run][name] for name in names - varied}
     return methods, sorted(shared)
 
 
-def _names_to_show(peers: Mapping[Run, Manifest], words: Mapping[Run, dict[str, str]]) -> dict[Run, set[str]]:
-    """For runs of one task, algorithm and target: returns names that tell apart any two whose settings differ."""
-    shown: dict[Run, set[str]] = {}
+def _given_names(peers: Mapping[Run, Manifest], words: _Words) -> dict[Run, set[str]]:
+    """Giving a default's value changes nothing, so a name counts only if all runs with the same values were given it."""
+    names = {}
     for alike in grouped(peers, lambda run: tuple(words[run].items())).values():
-        # To give a default's value changes nothing, so such a run is a seed of those that left it out.
         given = set.intersection(*({*peers[run].config.given} for run in alike))
-        shown |= dict.fromkeys(alike, {name for name in words[alike[0]] if name in given or name not in _METHOD_SETTINGS})
-    # Runs that were given the same can still differ, if a default changed between them.
-    varied = _varied([words[run] for run in peers])
-    for namesakes in grouped(peers, lambda run: frozenset(words[run][name] for name in shown[run] & varied)).values():
-        differing = _varied([words[run] for run in namesakes])
-        shown |= {run: shown[run] | differing for run in namesakes}
-    return shown
+        names |= {run: {name for name in words[run] if name in given or name not in SETTINGS} for run in alike}
+    return names
 
 
-def _algo_and_target(manifest: Manifest) -> tuple[str, str]:
+def _with_changed_defaults(given: Mapping[Run, set[str]], words: _Words) -> dict[Run, set[str]]:
+    """Adds the names in which runs differ although they were given the same, because a default changed between them."""
+    varied = _varied([words[run] for run in given])
+    names = {}
+    for same_label in grouped(given, lambda run: frozenset(words[run][name] for name in given[run] & varied)).values():
+        differing = _varied([words[run] for run in same_label])
+        names |= {run: given[run] | differing for run in same_label}
+    return names
+
+
+def _method(manifest: Manifest, details: Mapping[str, str]) -> Method:
     config = manifest.config
-    return "Energy" if config.algo == "energy" else config.algo.upper(), config.target
+    usual = Config.from_options({"algo": config.algo, "preset": config.preset, "target": config.target})
+    unusual = sum(name not in SETTINGS or getattr(config, name) != getattr(usual, name) for name in details)
+    algorithm = "Energy" if config.algo == "energy" else config.algo.upper()
+    return Method(algorithm, config.target, tuple(details.values()), unusual)
 
 
 def _settings_in_words(manifest: Manifest) -> dict[str, str]:

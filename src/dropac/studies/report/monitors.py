@@ -69,7 +69,9 @@ def method_path(files: Sequence[MonitorFile]) -> Path:
         environment = re.compile(rf"(?:^|[-_. ]){re.escape(first.env.rpartition('/')[2])}(?:_\d+$)?", re.IGNORECASE)
         parts = [environment.sub("", part) for part in parts]
     # Only the innermost folder and the file's name can hold the seed. A file's bare number is a seed or a rank.
-    innermost = max(index for index, part in enumerate(parts) if part and (index < len(parts) - 1 or not part.isdigit()))
+    innermost = max(
+        index for index, part in enumerate(parts) if part and (index < len(parts) - 1 or not part.isdigit())
+    )
     parts[innermost:] = [_NUMBERED_ALGORITHM.sub(r"\1", _SEED.sub("", part)) for part in parts[innermost:]]
     return Path(*(part.strip("-_ ") for part in parts))
 

@@ -1,6 +1,7 @@
 """Finds the runs under the user's paths, and reads what a report needs of each, whichever library made it."""
 
 import json
+import math
 import os
 import re
 import zlib
@@ -195,7 +196,8 @@ def _returns_by_step(folder: RunFolder, manifest: Manifest, final: dict[int, flo
     """Returns the clean returns of training episodes or, for a run from a log, of its evaluations."""
     kind, name = ("eval", "mean") if manifest.from_log else ("episode", "clean_return")
     records = folder.records(kind) if folder.metrics.exists() else []
-    points = [(record["step"], record[name]) for record in records if name in record]
+    # NaN stands for a clean return that the environment did not know.
+    points = [(record["step"], record[name]) for record in records if not math.isnan(record.get(name, math.nan))]
     return sorted((dict(points) | final).items()) if manifest.from_log else points
 
 

@@ -10,7 +10,17 @@ import numpy as np
 
 from dropac.data.logs.escaping import escape
 from dropac.studies.report import statistics
-from dropac.studies.report.figures import Bar, Image, Line, Palette, Panel, bar_figure, line_figure, rendered, report_style
+from dropac.studies.report.figures import (
+    Bar,
+    Image,
+    Line,
+    Palette,
+    Panel,
+    bar_figure,
+    line_figure,
+    rendered,
+    report_style,
+)
 from dropac.studies.report.groups import Group, Method, Results, grouped
 from dropac.studies.report.runs import UNNAMED, NoiseSetting
 from dropac.studies.report.statistics import BINS, Clock, mean
@@ -87,7 +97,9 @@ def cautions(results: Results) -> list[str]:
     if unscored := len(results.unscored):
         found.append(f"No score is counted for {counted(unscored, 'run')}, listed under “Runs without a score”.")
     if not all(run.finished for run in results.runs):
-        found.append("Scores are those of the runs that finished. If a method's other runs diverged, it looks too good.")
+        found.append(
+            "Scores are those of the runs that finished. If a method's other runs diverged, it looks too good."
+        )
     if single := sum(len(group.scored) == 1 for group in groups):
         found.append(f"There is one scored seed, and so no interval, in {single} of {counted(len(groups), 'group')}.")
     if any(detail.endswith(" steps") for group in groups for detail in group.method.details):
@@ -225,7 +237,9 @@ def _interquartile_means(results: Results, palette: Palette) -> Section:
     ]
     table = Table("iqm", ("noise", "method", "iqm", "low", "high", "runs", "tasks"), rows)
     scales = [(task, *scale) for task, scale in statistics.scales(groups).items()]
-    return Section("Interquartile mean", [words, picture, table, Table("normalisation", ("task", "zero", "one"), scales)])
+    return Section(
+        "Interquartile mean", [words, picture, table, Table("normalisation", ("task", "zero", "one"), scales)]
+    )
 
 
 def _improvements(results: Results, palette: Palette) -> Section:
@@ -304,7 +318,12 @@ def _labels(group: Group) -> tuple[str, str, str]:
 
 def _score_row(group: Group) -> list[Cell]:
     scores = group.scores
-    row: list[Cell] = [*_labels(group), max(run.length for run in group.runs), len(scores), len(group.runs) - len(scores)]
+    row: list[Cell] = [
+        *_labels(group),
+        max(run.length for run in group.runs),
+        len(scores),
+        len(group.runs) - len(scores),
+    ]
     if not len(scores):
         return row + [None] * 6
     deviation = float(scores.std(ddof=1)) if len(scores) > 1 else None
