@@ -14,6 +14,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 from dropac.inference.archive import read_archive
 
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
@@ -47,7 +49,7 @@ def step_of(checkpoint):
     if not checkpoint.exists():
         return 0
     with read_archive(checkpoint, "checkpoint") as tree:
-        return tree["loop"]["counters"]["steps"]
+        return tree["loop"]["policy"]["steps"]
 
 
 def refusal(address):
@@ -67,6 +69,9 @@ def main(root):
 
     with connect("local") as ray:
         address = ray.get_runtime_context().gcs_address
+        # As a closed terminal does. Ray must outlive it, or no run could send its last checkpoint home.
+        for process in psutil.Process().children(recursive=True):
+            process.send_signal(signal.SIGHUP)
         study = start_study(root, address)
         try:
             waiting = root / "waiting"

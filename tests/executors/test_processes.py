@@ -92,9 +92,9 @@ def test_an_error_in_the_parent_lets_the_workers_save_and_starts_no_more(tmp_pat
     assert not second.folder.checkpoint.exists()
 
 
-@pytest.mark.parametrize(("number", "training"), [(signal.SIGINT, False), (signal.SIGTERM, True)])
+@pytest.mark.parametrize(("number", "training"), [(signal.SIGINT, False), (signal.SIGHUP, True)])
 def test_a_signal_to_the_whole_group_stops_quietly(cli, number, training):
-    """As Ctrl-C and Slurm do, while the workers import JAX or while they train."""
+    """As Ctrl-C and a closed terminal do, while the workers import JAX or while they train."""
     line = f"train Pendulum-v1 --steps 9000000 --checkpoint-every 8000000 --seeds 0 1 --out many {TINY_FLAGS}"
     process = cli.start(line, start_new_session=True)
     metrics = Path("many/seed-0/metrics.jsonl")

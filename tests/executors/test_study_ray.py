@@ -36,7 +36,7 @@ name = "breaks"
 env_kwargs = {{ breaks = true }}
 """
 MINE = """
-import os, sys, time
+import os, signal, sys, time
 from pathlib import Path
 import gymnasium as gym
 from helpers.limits import LAST_STEP
@@ -65,6 +65,10 @@ class Mine(gym.Wrapper):
             if self.steps == LAST_STEP and not (self.signals / "waiting").exists():
                 (self.signals / "waiting").write_text(str(os.getpid()))
                 time.sleep(600)
+            if self.steps == 30 and (self.signals / "waiting").exists() and not (self.signals / "terminated").exists():
+                (self.signals / "terminated").touch()
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(2)
         return self.env.step(action)
 """
 
@@ -94,8 +98,9 @@ def test_a_killed_worker_is_replaced_and_its_run_comes_home_unchanged(cli, tmp_p
     assert "Cannot reach Ray" in result["refusal"]
 
     first = Path(f"steps-{Path('waiting').read_text()}")
-    (second,) = set(Path().glob("steps-*")) - {first}
-    assert len(first.read_text()) == 350 and len(second.read_text()) < 200
+    later = [len(file.read_text()) for file in set(Path().glob("steps-*")) - {first}]
+    # SIGKILL costs the steps since the checkpoint at 300, and SIGTERM costs none. The final episode has 20.
+    assert len(first.read_text()) == 350 and len(later) == 2 and sum(later) == 100 + 20
 
     cli(f"train Pendulum-v1 --env-kwargs max_episode_steps=20 --steps 400 --eval-every 0 --out here {TINY_FLAGS}")
     home = Path("brought-home/mine-Mine_waits/seed-0")
@@ -103,7 +108,9 @@ def test_a_killed_worker_is_replaced_and_its_run_comes_home_unchanged(cli, tmp_p
     assert (home / "metrics.jsonl").read_bytes() == Path("here/seed-0/metrics.jsonl").read_bytes()
 
 
-@pytest.mark.parametrize("name", ["../x", "/tmp/x", "tensorboard/../../x", "tensorboard/events./../../x", "evil.py"])
+@pytest.mark.parametrize(
+    "name", ["../x", "/tmp/x", "set-aside/..", "tensorboard/../../x", "tensorboard/events./../../x", "evil.py"]
+)
 def test_only_a_run_s_own_files_are_taken_from_a_worker(tmp_path, name):
     with pytest.raises(TrainingError, match="not a file of a run"):
         write_run_files({"summary.json": b"{}", name: b""}, tmp_path / "run")
@@ -112,6 +119,7 @@ def test_only_a_run_s_own_files_are_taken_from_a_worker(tmp_path, name):
 
 def test_only_what_changed_travels(tmp_path):
     files = {"metrics.jsonl": b"1", "config.json": b"{}", "tensorboard/events.out.1.host": b"2"}
+    files["set-aside/metrics.jsonl.1"] = b"3"
     write_run_files(files, tmp_path)
     (tmp_path / ".lock").touch()
     tracker = ChangeTracker(tmp_path)

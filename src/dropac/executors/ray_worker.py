@@ -2,6 +2,7 @@
 
 import platform
 import re
+import signal
 import sys
 import tempfile
 import threading
@@ -15,7 +16,7 @@ import jax
 
 import dropac
 from dropac.errors import TrainingError, fault_in_words
-from dropac.executors.executor import Ended, Message, Report, redirect_output, run_task
+from dropac.executors.executor import Died, Ended, Message, Report, redirect_output, run_task
 from dropac.executors.processes import claim_free_core
 from dropac.inference.archive import write_atomically
 from dropac.runs.folder import RunFolder
@@ -27,9 +28,10 @@ Files = dict[str, bytes]
 
 _STATUS_SECONDS = 1.0
 
-# They are written in this order, so that a run can be resumed wherever the writing is cut off: a checkpoint after the
-# records that it counts, policies after their checkpoint, and last the summary, which marks the run as finished.
+# They are written in this order, so that nothing is lost wherever the writing is cut off: first the copies of what will
+# be replaced, a checkpoint after its records, policies after their checkpoint, and last the summary.
 _RUN_FILES = (
+    r"set-aside/\w[\w.-]*",
     r"metrics\.jsonl",
     r"timing\.jsonl",
     r"tensorboard/events\.[\w.-]+",
@@ -58,6 +60,7 @@ class RayWorker:
             # Ray counts cores but pins nothing, and XLA would start a thread for every core in every worker.
             claim_free_core()
         self._stop = False
+        self._terminated = threading.Event()
         self._ended = threading.Event()
         self._lock = threading.Lock()
         self._status = Status([], {})
@@ -67,6 +70,7 @@ class RayWorker:
 
     def start(self, index: int, job: Job, run_files: Files, modules: Files) -> Status:
         redirect_output(self._send)
+        signal.signal(signal.SIGTERM, lambda *_: self._terminated.set())
         task = partial(self._finish_in_scratch_folder, job, run_files, modules)
         threading.Thread(target=run_task, args=(index, task, self._send), daemon=True).start()
         return self.status(stop=False)
@@ -80,11 +84,14 @@ class RayWorker:
         return status
 
     def _send(self, message: Message) -> bool:
+        if self._terminated.is_set() and isinstance(message, Ended) and message.outcome is None:
+            # The node is probably shutting down. The run has saved, and another worker should continue it.
+            message = Died(message.job, "SIGTERM")
         with self._lock:
             self._status.messages.append(message)
-        if isinstance(message, Ended):
+        if isinstance(message, Ended | Died):
             self._ended.set()
-        return not self._stop
+        return not (self._stop or self._terminated.is_set())
 
     def _finish_in_scratch_folder(self, job: Job, run_files: Files, modules: Files, report: Report) -> Outcome:
         try:
