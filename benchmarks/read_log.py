@@ -14,25 +14,32 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import duckdb
+import numpy as np
 
-from dropac.data.logs.read import read_log
+from dropac import read_log
 
 EPISODE_STEPS = 200
 FEATURES = 8
 
 
 def make_log(path: Path, rows: int) -> None:
-    observations = ", ".join(f"random() AS obs_{index}" for index in range(FEATURES))
-    query = f"""
-        SELECT i // {EPISODE_STEPS} AS episode, i % {EPISODE_STEPS} AS step, {observations},
-            hash(i, 1) % 4 AS action, random() AS reward, 0.25 AS action_prob,
-            false AS terminated, i % {EPISODE_STEPS} = {EPISODE_STEPS - 1} AS truncated
-        FROM range({rows}) AS steps(i) ORDER BY hash(i)
-    """
-    with duckdb.connect(config={"threads": 1}) as connection:
-        connection.execute("SET enable_progress_bar = false; SELECT setseed(0)")
-        connection.execute(f"COPY ({query}) TO ?", [str(path)])
+    # Imported here, so that the process that is measured does not hold it.
+    import polars as pl
+
+    rng = np.random.default_rng(0)
+    episode, step = np.divmod(rng.permutation(rows), EPISODE_STEPS)
+    columns = {
+        "episode": episode,
+        "step": step,
+        **{f"obs_{index}": rng.random(rows) for index in range(FEATURES)},
+        "action": rng.integers(4, size=rows),
+        "reward": rng.random(rows),
+        "action_prob": 0.25,
+        "terminated": False,
+        "truncated": step == EPISODE_STEPS - 1,
+    }
+    frame = pl.DataFrame(columns)
+    {".csv": frame.write_csv, ".parquet": frame.write_parquet, ".jsonl": frame.write_ndjson}[path.suffix](path)
 
 
 def peak_megabytes() -> float:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import tyro
 
 from dropac.checks import checked
-from dropac.cli.options import Switch
+from dropac.cli.options import FLAT, Switch
 from dropac.cli.output import say
 from dropac.errors import InputError
 
@@ -19,26 +19,30 @@ Repeatable = tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]]
 
 @dataclass(frozen=True)
 class LogOptions:
-    column: Annotated[Repeatable, tyro.conf.arg(metavar="NAME=YOURS...")] = ()
+    """How to read the log."""
+
+    column: Annotated[Repeatable, FLAT, tyro.conf.arg(metavar="NAME=YOURS...")] = ()
     """Your own name for a standard column, as in reward=click."""
-    obs: Annotated[Repeatable, tyro.conf.arg(metavar="GLOB...")] = ()
+    obs: Annotated[Repeatable, FLAT, tyro.conf.arg(metavar="GLOB...")] = ()
     """The observation columns, as names or patterns."""
-    categorical: Annotated[Repeatable, tyro.conf.arg(metavar="GLOB...")] = ()
+    categorical: Annotated[Repeatable, FLAT, tyro.conf.arg(metavar="GLOB...")] = ()
     """Columns whose numbers are categories."""
-    one_step: Switch = False
+    one_step: Annotated[Switch, FLAT] = False
     """Each row is an episode of its own."""
-    ends: Literal["terminated", "truncated"] | None = None
+    ends: Annotated[Literal["terminated", "truncated"] | None, FLAT] = None
     """How episodes with no flag ended."""
-    time_limit: int | None = None
+    time_limit: Annotated[int | None, FLAT] = None
     """Episodes of this many steps were cut by a time limit."""
-    actions: Literal["discrete", "continuous"] | None = None
-    """Unless set, integers and text are discrete."""
-    decimal: Literal[".", ","] | None = None
+    actions: Annotated[Literal["discrete", "continuous"] | None, FLAT] = None
+    """The kind of action. By default, whole numbers and text are discrete."""
+    decimal: Annotated[Literal[".", ","] | None, FLAT] = None
     """The decimal mark, where a CSV file leaves it open."""
+    encoding: Annotated[str | None, FLAT, tyro.conf.arg(metavar="NAME")] = None
+    """The encoding of a text file that is not UTF-8, such as cp1252."""
 
     @classmethod
     def among(cls, options: dict[str, Any]) -> "LogOptions":
-        """Takes these out of `options`, where a TOML file may have given a repeatable one as text or as a list."""
+        """Removes the log's options from `options`. A TOML file may give a repeatable one as text or as a list."""
         own = {field.name: options.pop(field.name) for field in fields(cls) if field.name in options}
         for name in own.keys() & {"column", "obs", "categorical"}:
             if not isinstance(own[name], tuple):
@@ -46,6 +50,7 @@ class LogOptions:
         return cls(**own)
 
     def read(self, path: Path | str) -> "Log":
+        """Reads the log, and prints its notes."""
         from dropac.data.logs.read import read_log
 
         pairs, obs, categorical = (sum(groups, ()) for groups in (self.column, self.obs, self.categorical))
@@ -62,10 +67,11 @@ class LogOptions:
             time_limit=self.time_limit,
             actions=self.actions,
             decimal=self.decimal,
+            encoding=self.encoding,
         )
         for note in log.notes:
             say(f"note: {note}")
         return log
 
 
-LogFlags = Annotated[LogOptions, tyro.conf.arg(name="")]
+LogFlags = Annotated[LogOptions, tyro.conf.arg(name="log")]

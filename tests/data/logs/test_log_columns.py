@@ -73,7 +73,7 @@ def test_guesses_and_signs_of_damage_are_noted():
     columns = five_steps(**IDS, step=[0, 1, 1, 2, 3], terminated=[0, 1, 0, 0, 0], next_obs_0=[1, 9, 3, 9, 9])
     late, unflagged, broken = read_log(columns).notes
     assert "may lack their first rows: 1" in late
-    assert "taken as truncated: 1" in unflagged
+    assert "taken as unfinished: 1" in unflagged
     assert "Row 3" in broken
 
 
@@ -150,3 +150,77 @@ def test_a_column_of_identifiers_is_refused_before_it_is_encoded():
     }
     with pytest.raises(InputError, match="'obs_user' has 20,000 different texts"):
         read_log(columns, one_step=True)
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "unfinished"),
+    [
+        ({}, {"time_limit": 2}, [0, 0, 1]),
+        ({"step": [0, 1, 0, 1, 0]}, {"time_limit": 2}, [0, 0, 1]),
+        ({"truncated": [0, 1, 0, 1, 0]}, {}, [0, 0, 1]),
+        ({"done": [0, 1, 0, 0, 0]}, {"ends": "terminated"}, [0, 1]),
+        (IDS | {"terminated": [0, 0, 0, 0, 1]}, {}, [1, 0]),
+        (IDS | {"terminated": [0] * 5, "truncated": [0, 0, 0, 0, 1]}, {}, [1, 0]),
+        (IDS, {"ends": "truncated", "time_limit": 3}, [1, 0]),
+        ({"episode": [0, 0, 1, 1, 2], "terminated": [0] * 5}, {}, [0, 0, 1]),
+        (IDS | {"terminated": [0] * 5}, {"ends": "truncated"}, None),
+        (IDS | {"terminated": [0, 1, 0, 0, 0]}, {"time_limit": 3}, None),
+    ],
+)
+def test_episodes_that_the_export_cut_short_are_unfinished(columns, options, unfinished):
+    log = read_log(five_steps(**columns), **options)
+    if unfinished is None:
+        assert log.unfinished is None
+    else:
+        assert log.unfinished.tolist() == unfinished
+        assert log.truncated[log.starts[1:] - 1][log.unfinished].all()
+
+
+def test_a_flag_that_stays_on_at_the_goal_ends_one_episode():
+    step, episode = np.arange(60) % 10, np.arange(60) // 10
+    at_goal = (episode % 3 == 0) & (step >= 4) & (step != 6)
+    maze = {"obs": step, "action": step % 2, "reward": at_goal, "terminals": at_goal, "timeouts": step == 9}
+    log = read_log(maze)
+    assert (log.lengths.tolist(), log.returns().tolist()) == ([5, 10, 10] * 2, [1, 0, 0] * 2)
+    assert log.source_rows[4:6].tolist() == [4, 10]
+    assert read_log(maze, columns={"terminated": ""}).lengths.tolist() == [10] * 6
+    assert read_log(maze | {"terminals": np.ones(60)}).n_episodes == 60
+
+
+def newest_first(*names):
+    step = np.arange(30) % 3
+    every = {"episode": np.arange(30) // 3, "obs_0": step, "next_obs_0": step + 1, "time": step, "done": step == 2}
+    chosen = {name: every[name] for name in names} | {"obs_0": step, "action": step, "reward": step}
+    return {name: values[::-1] for name, values in chosen.items()}
+
+
+def test_rows_that_are_newest_first_are_refused_or_doubted():
+    with pytest.raises(InputError, match="reverse order"):
+        read_log(newest_first("episode", "next_obs_0"), ends="truncated")
+    assert "newest first" in read_log(newest_first("done"), ends="terminated").doubts[0]
+    timed = newest_first("episode", "time")
+    assert "--column order=time" in read_log(timed, ends="truncated").doubts[0]
+    log = read_log(timed, ends="truncated", columns={"order": "time"})
+    assert (log.doubts, log.rewards[:3].tolist()) == ((), [0, 1, 2])
+
+
+def test_a_time_as_the_step_orders_the_rows():
+    times = ["2024-01-02", "2024-01-01", "2024-03-01T09:00", "2024-03-01T08:00", "2023-12-31"]
+    assert read_log(five_steps(**IDS, step=times), ends="terminated").rewards.tolist() == [2, 1, 5, 4, 3]
+
+
+def test_only_damage_that_can_change_an_estimate_is_a_doubt():
+    step = np.arange(1000) % 2
+    columns = {"obs_0": step, "next_obs_0": step + 1, "action": step, "reward": step, "terminated": step}
+    for broken, doubts in ((1, 0), (50, 1)):
+        columns["next_obs_0"][: 2 * broken] = 7
+        log = read_log(columns)
+        assert (len(log.notes), len(log.doubts)) == (1, doubts)
+
+
+def test_unused_columns_are_kept_unless_the_propensities_vary():
+    columns = five_steps(episode=[1, 1, 0, 0, 0], ward=list("aabab"), risk=[0.5, 1, 2, 3, None], name=list("vwxyz"))
+    log = read_log(columns | {"action_prob": [0.5] * 5, "weights": np.zeros(9)}, ends="terminated")
+    assert log.source_rows.tolist() == [2, 3, 4, 0, 1]
+    np.testing.assert_equal(log.unused, {"ward": [1, 0, 1, 0, 0], "risk": [2, 3, np.nan, 0.5, 1]})
+    assert read_log(columns | {"action_prob": [0.5, 0.2] + [0.5] * 3}, ends="terminated").unused == {}

@@ -4,13 +4,14 @@ import bz2
 import gzip
 import lzma
 import re
+import tempfile
 
-import duckdb
 import numpy as np
+import pandas as pd
 import pyarrow
 import pytest
 
-from dropac.data.logs import limits
+from dropac.data.logs import table, text_files
 from dropac.data.logs.read import read_log
 from dropac.errors import InputError
 
@@ -72,12 +73,17 @@ FORMS = {
     "spaces": CLEAN.replace(",", ", ").replace("dark red", "dark\u00a0red"),
     "spaces before quotes": quoted(CLEAN).replace(",", ", "),
     "shuffled": joined(HEADER, *reversed(ROWS)),
+    "header as a comment": f"# {CLEAN}",
+    "separators after the rows only": joined(HEADER, *(f"{row}," for row in ROWS)),
+    "typographic minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_saved_forms_give_the_same_log(read, form):
+@pytest.mark.parametrize("block_cells", [1, 1000])
+def test_saved_forms_give_the_same_log(read, monkeypatch, form, block_cells):
+    monkeypatch.setattr(text_files, "_CSV_BLOCK_CELLS", block_cells)
     assert_is_the_clean_log(read(FORMS[form]))
 
 
@@ -139,9 +145,12 @@ def test_faults_are_refused_with_their_place(read, old, new, message):
         read(CLEAN.replace(old, new))
 
 
-def test_other_encodings_are_refused(read):
-    with pytest.raises(InputError, match="Save it as UTF-8"):
-        read(CLEAN.encode("utf-16"))
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_another_encoding_is_read_once_it_is_named(read, encoding):
+    content = CLEAN.replace("blue", "café €").encode(encoding)
+    with pytest.raises(InputError, match="--encoding"):
+        read(content)
+    assert read(content, encoding=encoding).schema.observation_columns[1].categories == ("café €", "dark red")
 
 
 @pytest.mark.parametrize(("separator", "mark"), [(";", "."), ("\t", ",")])
@@ -152,7 +161,7 @@ def test_what_may_be_thousands_needs_the_decimal_mark_named(read, separator, mar
     assert read(text, one_step=True, decimal=mark).rewards.tolist() == [1.234, 5]
 
 
-@pytest.mark.parametrize("cell", ["12%", "$5", "1.5 kg", "2024-01-31", '"[1, 2]"'])
+@pytest.mark.parametrize("cell", ["12%", "$5", "(0.5)", "1.5 kg", "2024-01-31", "tensor(0.14)", '"[1, ..., 2]"'])
 def test_numbers_in_disguise_do_not_become_categories(read, cell):
     with pytest.raises(InputError, match=r"Row 2, column 'obs_0'.*--categorical"):
         read(f"obs_0,action,reward\n{cell},0,1\n", one_step=True)
@@ -173,8 +182,72 @@ def test_skipped_rows_and_unused_columns_are_noted(read):
     assert notes == ("Rows above the header, which is row 3, are not read.", "Unused columns: obs_1.")
 
 
-def test_a_file_over_the_limit_is_refused_before_it_is_parsed(read, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ROWS", 2)
-    monkeypatch.delattr(duckdb.DuckDBPyConnection, "read_csv")
+def test_a_file_over_the_limit_is_refused_before_the_rest_is_parsed(read, monkeypatch):
+    monkeypatch.setattr(table, "MAX_ROWS", 2)
+    monkeypatch.setattr(text_files, "_CSV_BLOCK_CELLS", 1)
     with pytest.raises(InputError, match="limit of 2 rows"):
-        read(CLEAN)
+        read(CLEAN + "a broken row\n")
+
+
+@pytest.mark.parametrize("block_cells", [1, 4, 1000])
+def test_line_breaks_in_quotes_lose_no_row_and_move_no_line_number(read, monkeypatch, block_cells):
+    monkeypatch.setattr(text_files, "_CSV_BLOCK_CELLS", block_cells)
+    text = 'obs_0,action,reward,remark\n1,0,1,ok\n2,0,2,"two\n9,9,9,lines"\n3,1,3,5" screen\n4,0,4,ok\n'
+    assert read(text, one_step=True).rewards.tolist() == [1, 2, 3, 4]
+    with pytest.raises(InputError, match="Row 6, column 'reward'"):
+        read(text.replace("4,ok", "x,ok"), one_step=True)
+    with pytest.raises(InputError, match="Row 6 is not valid CSV"):
+        read(text.replace("4,ok", '4,"ok') + "5,0,5,ok\n", one_step=True)
+
+
+@pytest.mark.parametrize("separator", [",", " "])
+def test_the_file_that_numpy_writes(tmp_path, separator):
+    header = separator.join(["obs_0", "obs_1", "action", "reward"])
+    np.savetxt(tmp_path / "log.txt", [[1, 2, 0.5, 3]], delimiter=separator, header=header)
+    assert read_log(tmp_path / "log.txt", one_step=True).values.tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize("vector", [list, tuple, np.array])
+def test_vectors_that_pandas_writes_in_one_cell_are_columns(read, vector):
+    rows = np.arange(60.0).reshape(2, 30).tolist()
+    frame = pd.DataFrame({"obs": map(vector, rows), "action": map(vector, [[0.5, -1], [1e-9, 2]]), "reward": 1})
+    log = read(frame.to_csv(), one_step=True)
+    assert (log.values.tolist(), log.actions.tolist()) == (rows, [[0.5, -1], [1e-9, 2]])
+
+
+def test_a_vector_of_another_length_is_refused_and_intervals_can_be_categories(read):
+    text = 'obs,action,reward\n"[0,10]",0,1\n"(10,20]",0,1\n'
+    assert read(text, one_step=True, categorical="obs").schema.feature_names == ("obs_0=(10,20]", "obs_0=[0,10]")
+    for wrong in (text, text.replace("(10,20]", "[1,2,3]")):
+        with pytest.raises(InputError, match=r"Row 3, column 'obs'.* list of 2 numbers"):
+            read(wrong, one_step=True)
+
+
+@pytest.mark.parametrize(
+    "cells", [("1) $0 - $100", "2) $100 - $200"), ("false", "true", "unknown"), ("01234", "10115"), ("18-25", "<18")]
+)
+def test_labels_that_hold_digits_or_truth_words_are_categories(read, cells):
+    log = read(joined("obs_0,action,reward", *(f"{cell},0,1" for cell in cells)), one_step=True)
+    assert log.schema.observation_columns[0].categories == cells
+
+
+def test_a_printed_tensor_is_not_an_action_label(read):
+    with pytest.raises(InputError, match=r"Row 2, column 'action', holds 'tensor\(0.1429\)'.* printed as text"):
+        read("obs_0,action,reward\n1,tensor(0.1429),0\n", one_step=True)
+
+
+def test_leading_zeros_tell_episodes_apart(read):
+    text = "episode,obs_0,action,reward\n007,1,0,1\n7,1,0,2\n"
+    assert read(text, ends="terminated").episode_ids.tolist() == ["007", "7"]
+    assert read(text.replace("\n7", "\n008"), ends="terminated").episode_ids.tolist() == [7, 8]
+
+
+def test_thousands_of_columns_are_read(read):
+    header = ",".join(f"obs_{index}" for index in range(5000))
+    row = ",".join(map(str, range(5000)))
+    assert read(joined(f"{header},action,reward", f"{row},0,1"), one_step=True).values.tolist() == [[*range(5000)]]
+
+
+def test_reading_needs_no_temporary_folder(read, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/no such folder")
+    assert_is_the_clean_log(read(bz2.compress(CLEAN.encode()), "log.csv.bz2"))

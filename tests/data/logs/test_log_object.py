@@ -22,6 +22,7 @@ ARRAYS = [
     "log_propensities",
     "starts",
     "episode_ids",
+    "unfinished",
 ]
 AWKWARD = ["=1+1", "-", "@x", "007", "true", "'=quoted", "'tis", 'a,"b";c', "é"]
 
@@ -105,15 +106,14 @@ def test_a_log_that_does_not_match_is_refused(changes, obs, message):
         read_shop(shop(**changes), obs).matched_to(read_shop(shop()).schema)
 
 
-def test_a_schema_encodes_rows_and_batches_and_survives_json():
-    schema = LogSchema((Column("age"), Column("size", ("1", "xl"))), action_labels=(3, 5))
+def test_a_schema_encodes_cells_and_survives_json():
+    age, size = Column("age"), Column("size", ("1", "xl"))
+    schema = LogSchema((age, size), action_labels=(3, 5))
     assert LogSchema.from_json(json.loads(json.dumps(schema.to_json()))) == schema
-    assert schema.features({"size": "XL", "age": 3}).tolist() == [3, 0, 1]
-    assert schema.features({"size": [1.0, 2.0], "age": [3, 4]}).tolist() == [[3, 1, 0], [4, 0, 0]]
+    assert size.encode("XL") == 1
+    assert size.encode([1.0, 2.0]).tolist() == [0, -1]
     with pytest.raises(InputError, match="'age' holds a missing"):
-        schema.features({"size": "xl", "age": None})
-    with pytest.raises(InputError, match="damaged"):
-        LogSchema.from_json({})
+        age.encode(None)
 
 
 def awkward_log(actions):
@@ -136,7 +136,7 @@ def awkward_log(actions):
 
 
 @pytest.mark.parametrize("actions", ["text", "continuous"])
-@pytest.mark.parametrize("suffix", ["csv", "parquet", "jsonl", "tsv.gz", "jsonl.zst"])
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "jsonl", "tsv.gz", "jsonl.zst", "csv.xz"])
 def test_a_written_log_reads_back_exactly(tmp_path, suffix, actions):
     log = awkward_log(actions)
     write_log(log, tmp_path / f"it's [1].{suffix}")
@@ -169,3 +169,31 @@ def test_a_refused_write_changes_nothing(tmp_path, name, message):
     with pytest.raises(InputError, match=message):
         write_log(read_shop(shop()), tmp_path / name)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
+
+
+def test_parquet_keeps_what_no_row_shows(tmp_path):
+    chosen = read_shop(shop()).select([0])
+    write_log(chosen, tmp_path / "discrete.parquet")
+    again = read_log(tmp_path / "discrete.parquet")
+    assert again.schema.action_labels == ("call", "mail", "wait")
+    assert again.schema.observation_columns[1].categories == ("Bern", "Oslo", "Rome")
+    assert (again.actions.tolist(), again.values.tolist()) == ([1, 0], [[30, 1], [31, 2]])
+
+    bounded = replace(read_shop(shop(action=[0.5] * 4)), action_bounds=(np.array([-2.0]), np.array([3.0])))
+    write_log(bounded, tmp_path / "continuous.parquet")
+    assert np.array(read_log(tmp_path / "continuous.parquet").action_bounds).tolist() == [[-2], [3]]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "jsonl"])
+def test_unfinished_episodes_and_large_numbers_survive_writing(tmp_path, suffix):
+    columns = shop(episode=[0, 1, 2, 3], age=1e9 + np.arange(4), terminated=[1, 0, 0, 0], truncated=[0, 1, 0, 0])
+    write_log(read_log(columns, obs="age"), tmp_path / f"log.{suffix}")
+    again = read_log(tmp_path / f"log.{suffix}")
+    assert again.unfinished.tolist() == [False, False, True, True]
+    assert (again.values.ravel() - 1e9).tolist() == [0, 1, 2, 3]
+
+
+def test_a_feature_that_is_named_like_a_next_observation_survives_writing(tmp_path):
+    write_log(read_shop(shop(next_town=["Rome"] * 4), ["age", "town", "next_town"]), tmp_path / "log.csv")
+    names = [column.name for column in read_log(tmp_path / "log.csv").schema.observation_columns]
+    assert names == ["obs_age", "obs_town", "obs_next_town"]

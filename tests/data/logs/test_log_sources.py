@@ -2,20 +2,24 @@
 
 import json
 import sys
+import tracemalloc
+import uuid
 import zipfile
+from decimal import Decimal
 
 import gymnasium as gym
 import h5py
 import minari
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from minari.data_collector import EpisodeBuffer
 
-from dropac.data.logs.limits import MAX_ROWS
 from dropac.data.logs.read import read_log
+from dropac.data.logs.table import MAX_ROWS
 from dropac.errors import InputError
 
 RECORDS = [
@@ -31,6 +35,8 @@ def nested_source(kind, folder):
     path = folder / f"log.{kind}"
     if kind == "frame":
         return pd.DataFrame(RECORDS).set_index(["id", "t"])
+    if kind == "polars":
+        return pl.DataFrame(RECORDS, strict=False)
     if kind == "arrow":
         return pa.Table.from_pylist(RECORDS)
     if kind == "parquet":
@@ -41,10 +47,10 @@ def nested_source(kind, folder):
     return path
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "json", "parquet", "frame", "arrow"])
+@pytest.mark.parametrize("kind", ["jsonl", "json", "parquet", "frame", "polars", "arrow"])
 def test_nested_fields_and_sparse_one_hot_actions(kind, tmp_path):
     log = read_log(nested_source(kind, tmp_path), **NESTED)
-    values = log.schema.values(log.observations)
+    values = log.schema.cells(log.values)
     assert values["state_pos_1"].tolist() == [0, 2, 4.5]
     assert values['state_it\'s_"x"'].tolist() == ["off", "on", "on"]
     assert (log.schema.action_labels, log.actions.tolist()) == (("down", "up"), [0, 1, 1])
@@ -72,6 +78,72 @@ def test_a_data_frame_with_a_missing_text_is_refused():
     frame = pd.DataFrame({"obs_0": pd.array(["a", None], "string"), "action": [0, 1], "reward": [0, 1]})
     with pytest.raises(InputError, match=r"Row 1 .*'obs_0', is empty"):
         read_log(frame, one_step=True)
+
+
+def write_json_lines(folder, records):
+    (folder / "log.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return folder / "log.jsonl"
+
+
+def test_json_text_stays_as_written(tmp_path):
+    records = [{"obs_0": "10115", "action": "09:30", "reward": 1}, {"obs_0": "80331", "action": "14:00", "reward": 0}]
+    schema = read_log(write_json_lines(tmp_path, records), one_step=True).schema
+    assert (schema.feature_names, schema.action_labels) == (("obs_0=10115", "obs_0=80331"), ("09:30", "14:00"))
+
+
+def test_json_that_quotes_all_its_numbers_holds_numbers(tmp_path):
+    records = [{"obs_0": "31", "action": "1", "reward": "0.5", "loss": float("nan")}]
+    log = read_log(write_json_lines(tmp_path, records), one_step=True)
+    assert (log.observations.tolist(), log.rewards.tolist()) == ([[31]], [0.5])
+
+
+def test_a_json_array_may_be_laid_out_in_any_way(tmp_path):
+    (tmp_path / "log.json").write_text("[" + "\n,\n".join(map(json.dumps, RECORDS)) + "]")
+    assert read_log(tmp_path / "log.json", **NESTED).rewards.tolist() == [1, 2.5, 3]
+
+
+def test_unused_json_fields_whose_keys_differ_by_row_take_little_memory(tmp_path):
+    records = [{"obs_0": 0, "action": 0, "reward": 1, "info": {f"k{row}": row}} for row in range(12_000)]
+    path = write_json_lines(tmp_path, records)
+    tracemalloc.start()
+    log = read_log(path, one_step=True)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert log.notes == ("Unused columns: info.",)
+    assert peak < 20e6
+
+
+@pytest.mark.parametrize("kind", ["pandas", "parquet", "polars"])
+def test_a_categorical_of_numbers_holds_categories(tmp_path, kind):
+    source = pd.DataFrame({"obs_0": pd.Categorical([10115, 80331, 10115]), "action": [0, 1, 0], "reward": 1})
+    if kind == "parquet":
+        source.to_parquet(source := tmp_path / "log.parquet")
+    elif kind == "polars":
+        source = pl.from_pandas(source.astype({"obs_0": str})).cast({"obs_0": pl.Categorical})
+    log = read_log(source, one_step=True)
+    assert (log.schema.feature_names, log.values.ravel().tolist()) == (("obs_0=10115", "obs_0=80331"), [0, 1, 0])
+
+
+def test_a_json_field_that_is_always_null_is_an_empty_column(tmp_path):
+    path = write_json_lines(tmp_path, [{"obs": [1, None], "action": 0, "reward": 1}])
+    with pytest.raises(InputError, match="Row 1, column 'obs_1', is empty"):
+        read_log(path, one_step=True)
+
+
+def test_the_types_of_a_database_export(tmp_path):
+    ids = [uuid.UUID(int=2**127 + number) for number in (1, 1, 2)]
+    columns = {
+        "episode": pa.array([each.bytes for each in ids], pa.uuid()),
+        "step": pa.array([86_400, 5, 7], pa.timestamp("s", "Europe/Oslo")),
+        "obs": pa.array([[1, 2], [3, 4], [5, 6]], pa.list_(pa.float32(), 2)),
+        "action": pa.array(["b", "a", "b"]).dictionary_encode(),
+        "reward": [Decimal("0.10"), Decimal("2.35"), Decimal("3.00")],
+    }
+    pq.write_table(pa.table(columns), tmp_path / "log.parquet", row_group_size=2)
+    log = read_log(tmp_path / "log.parquet", ends="terminated")
+    assert log.episode_ids.tolist() == [str(ids[0]), str(ids[2])]
+    assert (log.rewards.tolist(), log.actions.tolist()) == ([2.35, 0.1, 3], [0, 1, 1])
+    assert log.values.tolist() == [[3, 4], [1, 2], [5, 6]]
 
 
 D4RL = {
@@ -158,11 +230,16 @@ class TestMinari:
         dataset = save_minari(gym.spaces.Box(0, 100, (1,)), np.float32([[0], [100], [7]]), data_format)
         for source in (dataset, tmp_path / "toy/walk-v0", "toy/walk-v0"):
             log = read_log(source, columns={"action_prob": "infos.p"})
-            assert log.schema.values(log.next_observations)["obs_pos_0"].tolist() == [2, 4, 2, 4, 6]
+            assert log.schema.cells(log.next_values)["obs_pos_0"].tolist() == [2, 4, 2, 4, 6]
             assert log.actions.ravel().tolist() == [0, 100, 0, 100, 7]
             assert (log.returns(1).tolist(), log.terminated.tolist()) == ([2, 6], [0, 1, 0, 0, 0])
             assert np.array(log.action_bounds).tolist() == [[0], [100]]
             assert log.log_propensities.tolist() == [np.log(0.25)] * 5
+
+    def test_discrete_observations_are_categories(self, save_minari):
+        log = read_log(save_minari(gym.spaces.Discrete(2), [0, 1, 0]))
+        assert set(log.schema.feature_names) == {"obs_gear=0", "obs_gear=1", "obs_pos_0", "obs_pos_1"}
+        assert log.schema.cells(log.next_values)["obs_gear"].tolist() == ["1"] * 5
 
     def test_actions_that_were_never_taken_keep_their_place(self, save_minari):
         log = read_log(save_minari(gym.spaces.Discrete(4, start=-1), [2, 0, 2]))

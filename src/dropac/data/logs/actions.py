@@ -1,16 +1,15 @@
 """Reads a table's actions, deciding whether they are discrete, and their propensities."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dropac.data.logs.cells import all_exact_integers, all_whole, categories, finite_numbers, holds_text
-from dropac.data.logs.limits import MAX_CATEGORIES
-from dropac.data.logs.roles import Roles, listed
-from dropac.data.logs.table import Table
+from dropac.data.logs.cells import Cells, Indices, Numbers, all_whole
+from dropac.data.logs.roles import ReadOptions, Roles, listed
+from dropac.data.logs.table import MAX_CATEGORIES, Declared, Table
 from dropac.errors import InputError
 from dropac.inference.fields import label_key
 
@@ -20,79 +19,136 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class Actions:
-    """In the table's order of rows."""
+    """A log's actions, in the table's order of rows."""
 
     values: NDArray[Any]
     columns: tuple[str, ...] = ("action",)
     labels: tuple[int | str, ...] | None = None
-    notes: tuple[str, ...] = ()
+    bounds: tuple[Numbers, Numbers] | None = None
 
 
-def read_actions(table: Table, roles: Roles, kind: str | None) -> Actions:
+def read_actions(table: Table, roles: Roles, options: ReadOptions) -> Actions:
+    declared = Declared() if "action" in options.columns else table.declared
+    kind = options.actions or declared.action_kind
     if kind == "continuous":
-        return _continuous(table, roles.actions)
-    if len(roles.actions) > 1:
-        return _from_several_columns(table, roles.actions, kind)
-    [(suffix, name)] = roles.actions.items()
-    if name in roles.categorical or holds_text(table, name):
-        return _from_text(table, name, kind)
-    numbers = finite_numbers(table, name)
-    if kind is None and (not all_whole(numbers) or (suffix.isdecimal() and _has_decimals(table, name))):
-        return _continuous(table, roles.actions)
-    if np.abs(numbers).max() >= 2**53:
-        return _from_text(table, name, kind)
-    distinct, codes = np.unique(numbers, return_inverse=True)
-    labels = map(int if all_exact_integers(distinct) else label_key, distinct.tolist())
-    return _discrete(name, codes, tuple(labels), kind)
+        actions = _continuous(table, roles.actions)
+    elif len(roles.actions) > 1:
+        actions = _from_several_columns(table, roles.actions, kind)
+    else:
+        actions = _from_one_column(table, roles, kind)
+    if actions.labels is None:
+        return _with_bounds(actions, declared.action_bounds)
+    if declared.action_labels and set(map(str, actions.labels)) <= set(map(str, declared.action_labels)):
+        index_of = {str(label): index for index, label in enumerate(declared.action_labels)}
+        indices = np.array([index_of[str(label)] for label in actions.labels])
+        return replace(actions, values=indices[actions.values], labels=declared.action_labels)
+    if isinstance(actions.labels[0], int) and actions.labels != tuple(range(len(actions.labels))):
+        shown = ", ".join(map(str, actions.labels[:10])) + (", …" if len(actions.labels) > 10 else "")
+        table.notes.add(f"The actions are read as {len(actions.labels):,} discrete choices, in this order: {shown}.")
+    return actions
 
 
-def read_log_propensities(table: Table, columns: dict[str, str], discrete: bool) -> NDArray[np.float64] | None:
-    logs = None
-    if name := columns.get("action_prob"):
-        probabilities = finite_numbers(table, name)
-        table.refuse(name, probabilities <= 0, "An action that was taken had a probability above 0.")
-        logs = np.log(probabilities)
-    if "action_logp" in columns:
-        name = columns["action_logp"]
-        stated = finite_numbers(table, name)
-        if logs is not None:
-            remedy = f"That is not the logarithm of {columns['action_prob']!r}. Keep one of the two columns."
-            table.refuse(name, np.abs(stated - logs) > 0.01, remedy)
-        logs = stated
-    if name and logs is not None and discrete:
+def read_log_propensities(
+    table: Table, columns: dict[str, str], actions: Actions, options: ReadOptions
+) -> Numbers | None:
+    """Returns the logarithm of each row's propensity, or None if the log has none."""
+    name = columns.get("action_logp") or columns.get("action_prob")
+    if name is None:
+        return None
+    is_guessed = "action_" not in name and not options.says_which_propensities
+    advice = " If the column is something else, give --column action_prob=." if is_guessed else ""
+    logs = _logarithms(table, columns, advice)
+    if actions.labels is not None:
         remedy = "A discrete action's probability is at most 1. For a density, give --actions continuous."
-        table.refuse(name, logs > _ROUNDING, remedy)
+        table[name].refuse(logs > _ROUNDING, remedy + advice)
+    if is_guessed and actions.labels is None and not logs.any():
+        table.notes.add(f"Column {name!r} is 1 in every row, so it is taken for a placeholder, not for a density.")
+        return None
+    if is_guessed:
+        _check_whose_probability(name, np.exp(logs), actions)
+        table.notes.add(f"Column {name!r} is read as the propensity of the logged action.{advice}")
     return logs
 
 
+def _logarithms(table: Table, columns: dict[str, str], advice: str) -> Numbers:
+    if "action_prob" not in columns:
+        return table[columns["action_logp"]].finite_numbers()
+    probabilities = table[columns["action_prob"]]
+    probabilities.refuse(
+        probabilities.finite_numbers() <= 0, f"An action that was taken had a probability above 0.{advice}"
+    )
+    if "action_logp" not in columns:
+        return np.log(probabilities.numbers)
+    logs = table[columns["action_logp"]]
+    remedy = f"That is not the logarithm of {probabilities.name!r}. Keep one of the two columns."
+    logs.refuse(np.abs(logs.finite_numbers() - np.log(probabilities.numbers)) > 0.01, remedy)
+    return logs.numbers
+
+
+def _check_whose_probability(name: str, probabilities: Numbers, actions: Actions) -> None:
+    """Raises for a propensity score in the sense of causal inference: the chance of treatment, given or not.
+
+    For each action, the inverse of the true propensity averages 1 over all rows, counting 0 where another was taken.
+    """
+    if actions.labels is None or len(actions.labels) != 2 or probabilities.max() >= 1:
+        return
+    for untreated, treatment in enumerate(reversed(actions.labels)):
+        taken = actions.values == untreated
+        as_given = _standard_errors_from_one(taken / probabilities)
+        if as_given > 3 and _standard_errors_from_one(taken / (1 - probabilities)) < min(as_given / 2, 4):
+            raise InputError(
+                f"Column {name!r} seems to hold the probability of action {treatment!r} in every row. A propensity is "
+                "the probability of the action that was taken, so use 1 minus it in the other rows. If it is "
+                f"that already, give --column action_prob={name}."
+            )
+
+
+def _standard_errors_from_one(weights: Numbers) -> float:
+    return float(abs(weights.mean() - 1) * np.sqrt(len(weights)) / max(float(weights.std()), _ROUNDING))
+
+
 def _continuous(table: Table, columns: dict[str, str]) -> Actions:
-    values = np.stack([finite_numbers(table, name) for name in columns.values()], axis=1)
-    named = any(suffix and not suffix[0].isdecimal() for suffix in columns)
-    notes = (f"Columns read as a continuous action: {listed(columns.values())}.",) if named else ()
-    return Actions(values, tuple(f"action_{suffix or 0}" for suffix in columns), notes=notes)
+    values = np.stack([table[name].finite_numbers() for name in columns.values()], axis=1)
+    if any(suffix and not suffix[0].isdecimal() for suffix in columns):
+        table.notes.add(f"Columns read as a continuous action: {listed(columns.values())}.")
+    return Actions(values, tuple(f"action_{suffix or 0}" for suffix in columns))
 
 
-def _has_decimals(table: Table, name: str) -> bool:
-    """Numbered columns written as 2.0 are a continuous action that happens to rest on whole numbers."""
-    return any(re.search("[.,]", label) for label in table.text(name).labels)
+def _with_bounds(actions: Actions, bounds: tuple[list[float], list[float]] | None) -> Actions:
+    if bounds is None or {len(bounds[0]), len(bounds[1])} != {len(actions.columns)}:
+        return actions
+    return replace(actions, bounds=(np.array(bounds[0], float), np.array(bounds[1], float)))
 
 
-def _from_text(table: Table, name: str, kind: str | None) -> Actions:
-    text = categories(table, name)
-    return _discrete(name, text.codes, tuple(text.labels), kind)
+def _from_one_column(table: Table, roles: Roles, kind: str | None) -> Actions:
+    [(suffix, name)] = roles.actions.items()
+    cells = table[name]
+    if name not in roles.categorical and not cells.holds_words() and not cells.has_leading_zeros():
+        numbers = cells.finite_numbers()
+        is_amount = not all_whole(numbers) or (suffix.isdecimal() and _has_decimals(cells))
+        if is_amount and kind is None and name not in table.declared.categories:
+            return _continuous(table, roles.actions)
+        if np.abs(numbers).max() < 2**53:
+            distinct, codes = np.unique(numbers, return_inverse=True)
+            labels = distinct.astype(int).tolist() if all_whole(distinct) else list(map(label_key, distinct.tolist()))
+            return _discrete(name, codes, labels, kind)
+    text = cells.categories()
+    return _discrete(name, text.codes, text.labels, kind)
+
+
+def _has_decimals(cells: Cells) -> bool:
+    """Numbered columns written as 2.0 are a continuous action that happens to be whole numbers."""
+    return cells.contains("[.,]")
 
 
 def _from_several_columns(table: Table, columns: dict[str, str], kind: str | None) -> Actions:
     numbered = all(suffix.isdecimal() for suffix in columns)
     suffixes = list(columns) if numbered else sorted(columns)
     names = [columns[suffix] for suffix in suffixes]
-    # Sparse one-hot fields leave out their zeros.
-    cells = np.stack([np.nan_to_num(finite_numbers(table, name, may_be_empty=True)) for name in names], axis=1)
-    one_hot = ((cells == 1).sum(axis=1) == 1) & ((cells != 0).sum(axis=1) == 1)
+    codes, one_hot, whole = _decode_one_hot(table, names)
     if one_hot.all():
-        return _discrete(names[0], cells.argmax(axis=1), tuple(map(int if numbered else str, suffixes)), "discrete")
-    unclear = all_whole(cells) and (one_hot.mean() > 0.9 or not _has_decimals(table, names[0]))
-    if kind == "discrete" or unclear:
+        return _discrete(names[0], codes, [int(suffix) if numbered else suffix for suffix in suffixes], "discrete")
+    if kind == "discrete" or (whole and (one_hot.mean() > 0.9 or not _has_decimals(table[names[0]]))):
         raise InputError(
             f"{table.place(int(one_hot.argmin()))}, columns {listed(names)}, is not a one-hot action: a "
             "single 1 among zeros. Put a discrete action in one column, or give --actions continuous."
@@ -100,14 +156,24 @@ def _from_several_columns(table: Table, columns: dict[str, str], kind: str | Non
     return _continuous(table, columns)
 
 
-def _discrete(name: str, codes: NDArray[np.int64], labels: tuple[Any, ...], kind: str | None) -> Actions:
+def _decode_one_hot(table: Table, names: list[str]) -> tuple[Indices, NDArray[np.bool_], bool]:
+    """Returns the column of each row's 1, which rows are one-hot, and whether all the numbers are whole."""
+    codes = ones = nonzero = np.zeros(1, np.int64)
+    whole = True
+    for index, name in enumerate(names):
+        # Sparse one-hot fields leave out their zeros.
+        numbers = np.nan_to_num(table[name].finite_numbers(may_be_empty=True))
+        codes = np.where(numbers == 1, index, codes)
+        ones = ones + (numbers == 1)
+        nonzero = nonzero + (numbers != 0)
+        whole = whole and all_whole(numbers)
+    return codes, (ones == 1) & (nonzero == 1), whole
+
+
+def _discrete(name: str, codes: Indices, labels: Sequence[int | str], kind: str | None) -> Actions:
     if kind is None and len(labels) > MAX_CATEGORIES:
         raise InputError(
             f"Column {name!r} has {len(labels):,} different actions. Give --actions continuous if they "
             "are amounts, or --actions discrete if they are choices."
         )
-    notes: tuple[str, ...] = ()
-    if isinstance(labels[0], int) and labels != tuple(range(len(labels))):
-        shown = ", ".join(map(str, labels[:10])) + (", …" if len(labels) > 10 else "")
-        notes = (f"The actions are read as {len(labels):,} discrete choices, in this order: {shown}.",)
-    return Actions(codes.astype(np.int64), labels=labels, notes=notes)
+    return Actions(codes.astype(np.int64), labels=tuple(labels))

@@ -1,85 +1,80 @@
-"""Tables of arrays: mappings, data frames, .npz archives and HDF5 files in D4RL's layout."""
+"""Tables of sources that store columns: mappings of arrays, data frames, and Parquet, .npz and HDF5 files."""
 
-import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from dropac.data.logs.limits import MAX_COLUMNS, check_size
-from dropac.data.logs.table import TRUTH_WORDS, Table, Text
+from dropac.data.logs.table import (
+    Declared,
+    Field,
+    FieldTable,
+    Records,
+    Table,
+    array_fields,
+    arrow_fields,
+    check_size,
+    nested_name,
+)
 from dropac.errors import InputError, import_extra
 from dropac.inference.fields import column_name
 
-
-class ArrayTable(Table):
-    """Takes anything with a `shape` that `np.asarray` reads, and reads only the arrays that are used."""
-
-    def __init__(self, arrays: Mapping[Any, Any]) -> None:
-        self._arrays = list(_leaves("", arrays))
-        places = [
-            (flat, (index, column))
-            for index, (name, array) in enumerate(self._arrays)
-            for column, flat in enumerate(_flat_names(name, array.shape[1:]))
-        ]
-        self.names = [name for name, _ in places]
-        self._places = dict(places)
-        self._loaded: dict[int, NDArray[Any]] = {}
-
-    def load(self, names: Sequence[str]) -> int:
-        used = {index: self._arrays[index] for index, _ in map(self._places.__getitem__, names)}
-        lengths = {name: array.shape[0] if array.shape else 1 for name, array in used.values()}
-        if len(set(lengths.values())) > 1:
-            sizes = ", ".join(f"{name} has {length:,}" for name, length in lengths.items())
-            raise InputError(f"The log's arrays differ in length: {sizes}. Give each one row a step.")
-        rows = max(lengths.values())
-        check_size(rows, sum(math.prod(array.shape[1:]) for _, array in used.values()))
-        if rows:
-            self._loaded = {index: np.asarray(array).reshape(rows, -1) for index, (_, array) in used.items()}
-        return rows
-
-    def numbers(self, name: str) -> NDArray[np.float64]:
-        cells = self._cells(name)
-        if cells.dtype.kind in "biuf":
-            return cells.astype(np.float64)
-        text = self.text(name)
-        return np.array([_number(label) for label in text.labels])[text.codes]
-
-    def text(self, name: str) -> Text:
-        cells = self._cells(name)
-        if cells.dtype.kind == "M":
-            cells = cells.astype(str)
-        return Text.of([_plain(cell) for cell in cells.tolist()])
-
-    def _cells(self, name: str) -> NDArray[Any]:
-        index, column = self._places[name]
-        return self._loaded[index][:, column]
+METADATA_KEY = b"dropac"
+"""The entry of a Parquet file's metadata that holds a `Declared`, as JSON."""
 
 
-def frame_table(frame: Any) -> ArrayTable:
-    """A pandas or Polars data frame, or an Arrow table. A named pandas index counts as columns."""
-    if any(name is not None for name in getattr(getattr(frame, "index", None), "names", ())):
-        frame = frame.reset_index(drop=all(name in frame.columns for name in frame.index.names))
-    names = list(frame.column_names if hasattr(frame, "column_names") else frame.columns)
+def mapping_table(arrays: Mapping[Any, Any], declared: Declared | None = None) -> Table:
+    """Returns a table of arrays, lists or pandas columns. The mapping may be nested."""
+    leaves = list(_leaves("", arrays))
+    declared = declared or Declared()
+    categories: dict[str, list[str]] = {
+        name: [] for name, value in leaves if str(getattr(value, "dtype", "")) == "category"
+    }
+    fields = [field for name, value in leaves for field in _fields(name, value)]
+    return FieldTable(fields, replace(declared, categories=categories | declared.categories))
+
+
+def frame_table(frame: Any) -> Table:
+    """Returns a table of a pandas or Polars data frame, or an Arrow table. A named pandas index counts as columns."""
     check_size(len(frame))
-    if len(set(names)) < len(names):
+    if not hasattr(frame, "index"):
+        table = pa.table(frame)
+        return _arrow_table(table.schema, len(table), table.column)
+    if len(set(frame.columns)) < len(frame.columns):
         raise InputError("The data frame has two columns of one name. Rename or remove one.")
-    return ArrayTable({name: _frame_column(frame[name]) for name in names})
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    arrays = {name: frame.index.get_level_values(name) for name in levels} | dict(frame.items())
+    return mapping_table(arrays, Declared(index_columns=tuple(map(column_name, levels))))
+
+
+@contextmanager
+def parquet_table(path: Path) -> Iterator[Table]:
+    with pa.OSFile(str(path)) as source:
+        file = pyarrow.parquet.ParquetFile(source)
+        rows = file.metadata.num_rows
+        check_size(rows)
+        yield _arrow_table(
+            file.schema_arrow, rows, lambda name: file.read([name], use_threads=False)[name], range(1, rows + 1)
+        )
 
 
 @contextmanager
 def npz_table(path: Path) -> Iterator[Table]:
     try:
         with zipfile.ZipFile(path) as archive:
-            members = [name for name in archive.namelist() if name.endswith(".npy")]
-            yield ArrayTable({name.removesuffix(".npy"): _Stored.of(archive, name) for name in members})
+            members = [member for member in archive.namelist() if member.endswith(".npy")]
+            yield FieldTable(field for member in members for field in _npy_fields(archive, member))
     except InputError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -99,85 +94,70 @@ def hdf5_table(path: Path) -> Iterator[Table]:
 
     with h5py.File(path, "r") as file:
         file.visititems(visit)
-        yield ArrayTable(datasets)
+        yield mapping_table(datasets)
 
 
-@dataclass(frozen=True)
-class _Stored:
-    """An array in an .npz archive, whose size is known before it is unpacked."""
-
-    archive: zipfile.ZipFile
-    member: str
-    shape: tuple[int, ...]
-
-    @classmethod
-    def of(cls, archive: zipfile.ZipFile, member: str) -> "_Stored":
-        with archive.open(member) as file:
-            first = npy.read_magic(file) == (1, 0)
-            shape, _, _ = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
-        return cls(archive, member, shape)
-
-    def __array__(self, dtype: object = None, copy: object = None) -> NDArray[Any]:
-        with self.archive.open(self.member) as file:
-            return npy.read_array(file, allow_pickle=False)
-
-
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _leaves(name: str, value: object) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
         for key, inner in value.items():
-            yield from _leaves(f"{name}_{column_name(key)}" if name else column_name(key), inner)
-    elif isinstance(value, list | tuple):
-        yield from _leaves_of_cells(name, list(value))
-    elif isinstance(value, np.ndarray) and value.dtype == object:
-        yield from _leaves_of_cells(name, np.atleast_1d(value).tolist())
-    elif isinstance(value, np.ma.MaskedArray):
-        yield name, np.where(np.ma.getmaskarray(value), np.array(None), value.data)
+            yield from _leaves(nested_name(name, key), inner)
     else:
-        yield name, value if hasattr(value, "shape") else np.asarray(value)
+        yield name, value
 
 
-def _leaves_of_cells(name: str, cells: list[Any]) -> Iterator[tuple[str, Any]]:
-    """Cells that hold lists or mappings become a column for each item; an item that a row lacks is empty."""
-    check_size(len(cells))
-    if not any(isinstance(cell, Mapping | list | tuple | np.ndarray) and _fields(cell) for cell in cells):
-        yield name, np.fromiter(cells, object, len(cells))
-        return
-    rows = [_fields(cell) for cell in cells]
-    keys = dict.fromkeys(key for row in rows for key in row)
-    check_size(len(rows), len(keys))
-    yield from _leaves(name, {key: [row.get(key) for row in rows] for key in keys})
+def _fields(name: str, value: Any) -> Iterator[Field]:
+    if hasattr(value, "isna") and value.ndim == 1:
+        value = _pandas_column(value)
+    elif isinstance(value, np.ma.MaskedArray):
+        value = np.where(np.ma.getmaskarray(value), np.array(None), value.data)
+    elif not isinstance(value, list | tuple) and not hasattr(value, "shape"):
+        value = np.asarray(value)
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = np.atleast_1d(value).tolist()
+    if isinstance(value, list | tuple):
+        return Records.of_column(name, value).fields()
+    return array_fields(name, tuple(value.shape), partial(np.asarray, value))
 
 
-def _fields(cell: Any) -> Mapping[Any, Any]:
-    if isinstance(cell, Mapping):
-        return cell
-    is_list = isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim > 0)
-    return dict(enumerate(cell)) if is_list else {}
+def _pandas_column(column: Any) -> NDArray[Any]:
+    # With a missing value, NumPy would turn integer categories into floats.
+    cells = np.asarray(column.astype(object) if str(column.dtype) == "category" else column)
+    return np.where(column.isna(), np.array(None), cells) if cells.dtype == object else cells
 
 
-def _flat_names(name: str, shape: tuple[int, ...]) -> list[str]:
-    # Too wide to use, as images are: one name lists it as unused, and `load` refuses it.
-    if not shape or math.prod(shape) > MAX_COLUMNS:
-        return [name]
-    return [f"{name}_{index}" for index in range(math.prod(shape))]
+def _npy_fields(archive: zipfile.ZipFile, member: str) -> Iterator[Field]:
+    """Takes the array's shape from its header, so that its size is checked before it is unpacked."""
+    with archive.open(member) as file:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, _, _ = read_header(file)
+
+    def read() -> NDArray[Any]:
+        with archive.open(member) as file:
+            return npy.read_array(file, allow_pickle=False)
+
+    return array_fields(column_name(member.removesuffix(".npy")), shape, read)
 
 
-def _frame_column(column: Any) -> NDArray[Any]:
-    cells = np.asarray(column)
-    if cells.dtype == object and hasattr(column, "isna"):
-        return np.where(column.isna(), np.array(None), cells)
-    return cells
+def _arrow_table(
+    schema: pa.Schema, rows: int, read: Callable[[str], pa.ChunkedArray], row_numbers: range | None = None
+) -> Table:
+    fields = [
+        field
+        for column in schema
+        for field in arrow_fields(column_name(column.name), rows, column.type, partial(read, column.name))
+    ]
+    return FieldTable(fields, _declared_in(schema), row_numbers)
 
 
-def _plain(cell: Any) -> Any:
-    if isinstance(cell, bytes):
-        return cell.decode(errors="backslashreplace")
-    return None if isinstance(cell, float) and math.isnan(cell) else cell
-
-
-def _number(text: str) -> float:
+def _declared_in(schema: pa.Schema) -> Declared:
+    """Reads what `write_log`, Arrow and pandas say about the columns."""
     try:
-        # Python would read a label such as 1_2 as 12.
-        return math.inf if "_" in text else float(TRUTH_WORDS.get(text.lower(), text or "nan"))
-    except ValueError:
-        return math.inf
+        declared = msgspec.json.decode((schema.metadata or {}).get(METADATA_KEY, b"{}"), type=Declared)
+    except msgspec.DecodeError as error:
+        raise InputError(f"The log's metadata is damaged ({error}). Write the log again.") from error
+    pandas = schema.pandas_metadata or {}
+    names = [column.name for column in schema if pa.types.is_dictionary(column.type)]
+    names += [column["field_name"] for column in pandas.get("columns", ()) if column["pandas_type"] == "categorical"]
+    categories: dict[str, list[str]] = {column_name(name): [] for name in names}
+    index = tuple(column_name(name) for name in pandas.get("index_columns", ()) if isinstance(name, str))
+    return replace(declared, categories=categories | declared.categories, index_columns=index)

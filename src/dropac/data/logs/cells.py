@@ -1,78 +1,281 @@
-"""Reads a column as numbers, flags or categories, and refuses the first cell that is not one."""
+"""The cells of one column, read as numbers, flags, times or categories. A bad cell is refused with its place."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from dropac.data.logs.escaping import looks_like_number, unescape
-from dropac.data.logs.table import TRUTH_WORDS, Table, Text
-from dropac.inference.fields import label_key
+from dropac.errors import InputError
+from dropac.inference.fields import label_key, tidy
 
-_FLAGS = {**TRUTH_WORDS, "1": 1, "0": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "t": 1, "f": 0}
-_LARGEST = float(np.finfo(np.float32).max)
+Values = NDArray[Any] | pa.ChunkedArray
+Numbers = NDArray[np.float64]
+Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
-NEEDS_NUMBER = (
-    "It must be a finite number, such as -1234.5, with no unit or thousands separator. If the file's "
-    "decimal mark was mistaken, give --decimal."
-)
 NEEDS_VALUE = "Fill it in, or leave out its episode."
 
-
-def finite_numbers(table: Table, name: str, *, may_be_empty: bool = False) -> NDArray[np.float64]:
-    numbers = table.numbers(name)
-    table.refuse(name, np.isinf(numbers), NEEDS_NUMBER)
-    table.refuse(name, np.abs(numbers) > _LARGEST, "That is too large for float32. Rescale the column.")
-    if not may_be_empty:
-        table.refuse(name, np.isnan(numbers), NEEDS_VALUE)
-    return numbers
-
-
-def all_whole(numbers: NDArray[np.float64]) -> bool:
-    return bool(np.isfinite(numbers).all() and (numbers == np.rint(numbers)).all())
-
-
-def all_exact_integers(numbers: NDArray[np.float64]) -> bool:
-    """Whole, and small enough that float64 has kept every digit."""
-    return all_whole(numbers) and bool((np.abs(numbers) < 2**53).all())
+_TRUTH_WORDS = {"true": 1, "false": 0}
+_FLAGS = {**_TRUTH_WORDS, "1": 1, "0": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "t": 1, "f": 0}
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_PRINTED_OBJECT = re.compile(r"(tensor|array|np\.\w+|Decimal)\(.*\)|\[.*\]|\{.*\}|\([-+\d.e]+(, ?[-+\d.e]*)+\)")
+_FORMATTED_NUMBER = re.compile(
+    r"[-+(]?[$€£¥]? ?[-+]?[.,]?\d([\d.,' ]*\d)?([eE][-+]?\d+)? ?[%$€£¥]?[-)]?|[-+]?\d*[.,]\d+ ?\w+"
+)
+_DATE = re.compile(r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/]\d\d?[-/]\d{4})([T ]\d.*)?")
+# Stored logs were escaped by this pattern, so it may grow but not shrink.
+_CHANGED_BY_SPREADSHEETS = re.compile(
+    r"[-+=@].*|[\W_]*\d[\d\W_]*(e[-+]?\d+)?|\d*[.,]\d+\s*\w+|\d{4}-\d\d-\d\d[T ]\d.*|[\[{].*[\]}]"
+    r"|nan|inf|infinity|true|false",
+    re.DOTALL | re.IGNORECASE,
+)
 
 
-def flags(table: Table, name: str) -> NDArray[np.bool_]:
-    numbers = table.numbers(name)
-    if np.isinf(numbers).any():
-        text = table.text(name)
-        numbers = np.array([_FLAGS.get(label.lower(), -1) for label in text.labels], float)[text.codes]
-    table.refuse(name, (numbers != 0) & (numbers != 1), "It must be true or false, or 1 or 0.")
-    return numbers == 1
+@dataclass(frozen=True)
+class Text:
+    """A column as its distinct labels and each row's index into them. An empty cell has the label ""."""
+
+    labels: list[str]
+    codes: Indices
+
+    def map(self, function: Callable[[str], object]) -> NDArray[Any]:
+        """Returns the function's result for each row, and calls it once for each label."""
+        return np.array([function(label) for label in self.labels])[self.codes]
 
 
-def holds_text(table: Table, name: str) -> bool:
-    """Whether the column holds words. One that mixes words with numbers is refused."""
-    numbers = table.numbers(name)
-    if not np.isinf(numbers).any():
-        return False
-    remedy = f"If the column holds categories, give --categorical {name}."
-    if np.isfinite(numbers).any():
-        table.refuse(name, np.isinf(numbers), f"Other rows hold numbers. {NEEDS_NUMBER} {remedy}")
-    text = table.text(name)
-    unread = text.rows_where([looks_like_number(label) for label in text.labels])
-    table.refuse(name, unread, f"{NEEDS_NUMBER} {remedy}")
-    return True
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """One column of a table, in the source's order of rows."""
+
+    name: str
+    values: Values
+    place: Callable[[int], str]
+    """Describes where the user finds a row."""
+    decimal: str = "."
+
+    @cached_property
+    def numbers(self) -> Numbers:
+        """NaN for an empty cell, and infinity for a cell that holds anything but a finite number."""
+        if isinstance(self.values, np.ndarray):
+            if self.values.dtype.kind in "biuf":
+                return self.values.astype(np.float64, copy=False)
+        elif _is_numeric(self.values.type):
+            return _to_floats(self.values)
+        elif self.is_stored_as_text:
+            with suppress(pa.ArrowInvalid):
+                return _parse_numbers(self.values, self.decimal)
+        return self.text.map(self._parse_number)
+
+    @cached_property
+    def text(self) -> Text:
+        cells, codes = _distinct(self.values)
+        labels, merged = _factorize(map(_to_text, cells))
+        return Text(list(map(tidy, labels)), merged[codes])
+
+    @property
+    def is_stored_as_text(self) -> bool:
+        if isinstance(self.values, np.ndarray):
+            return all(isinstance(cell, str | bytes) for cell in self.values)
+        return self.values.type in (pa.string(), pa.large_string())
+
+    def is_blank(self) -> bool:
+        return bool(np.isnan(self.head(1).numbers).all() and np.isnan(self.numbers).all())
+
+    def head(self, rows: int) -> "Cells":
+        return replace(self, values=self.values[:rows])
+
+    def contains(self, pattern: str) -> bool:
+        """Returns whether any cell, as it was written, contains the regular expression."""
+        if isinstance(self.values, pa.ChunkedArray) and self.is_stored_as_text:
+            return any(pc.match_substring_regex(chunk, pattern).true_count for chunk in self.values.chunks)
+        return any(re.search(pattern, label) for label in self.text.labels)
+
+    def has_leading_zeros(self) -> bool:
+        """Returns whether a cell is written like 007, as codes are and amounts are not."""
+        return self.is_stored_as_text and self.contains(r"^\s*0\d+\s*$")
+
+    def refuse(self, bad: Mask, remedy: str) -> None:
+        """Raises `InputError` for the first row that `bad` marks, if there is one."""
+        if bad.any():
+            raise self.error(int(bad.argmax()), remedy)
+
+    def error(self, row: int, remedy: str) -> InputError:
+        cell = self._written(row)
+        content = f"holds {cell[:60]!r}" if cell else "is empty"
+        return InputError(f"{self.place(row)}, column {self.name!r}, {content}. {remedy}")
+
+    def finite_numbers(self, *, may_be_empty: bool = False) -> Numbers:
+        numbers = self.numbers
+        if np.abs(numbers).max() <= _FLOAT32_MAX:
+            return numbers
+        self._refuse_as_number(np.isinf(numbers))
+        self.refuse(np.abs(numbers) > _FLOAT32_MAX, "That is too large for float32. Rescale the column.")
+        if not may_be_empty:
+            self.refuse(np.isnan(numbers), NEEDS_VALUE)
+        return numbers
+
+    def flags(self) -> Mask:
+        numbers = self.numbers
+        if np.isinf(numbers).any():
+            numbers = self.text.map(lambda label: _FLAGS.get(label.lower(), -1))
+        self.refuse((numbers != 0) & (numbers != 1), "It must be true or false, or 1 or 0.")
+        return numbers == 1
+
+    def times(self) -> Numbers:
+        """Returns the numbers, or else the seconds of ISO times, with NaN for any other cell."""
+        if np.isfinite(self.numbers).any():
+            return np.where(np.isinf(self.numbers), np.nan, self.numbers)
+        return self.text.map(_seconds)
+
+    def holds_words(self) -> bool:
+        """Returns whether the column holds words. Raises if they may be numbers that were badly written."""
+        if not np.isinf(self.numbers).any():
+            return False
+        advice = f" If the column holds categories, give --categorical {self.name}."
+        words = np.isinf(self.numbers)
+        truths = self.text.map(lambda label: label.lower() in _TRUTH_WORDS)
+        if (np.isfinite(self.numbers) & ~truths).any():
+            self._refuse_as_number(words, advice)
+        disguised = self.text.map(_is_disguised_number)
+        if disguised.sum() > words.sum() / 2:
+            self._refuse_as_number(disguised, advice)
+        self.refuse(self.text.map(lambda label: label.lower() == "nan"), NEEDS_VALUE + advice)
+        return True
+
+    def sorted_text(self) -> Text:
+        """Returns the labels in sorted order, so that the order of the rows does not change the codes."""
+        self.refuse(self.text.map(lambda label: not label), NEEDS_VALUE)
+        labels = sorted(set(map(unescape, self.text.labels)))
+        codes = {label: code for code, label in enumerate(labels)}
+        return Text(labels, self.text.map(lambda label: codes[unescape(label)]))
+
+    def categories(self) -> Text:
+        """Returns `sorted_text`, and raises if one category is spelled in two ways."""
+        text = self.sorted_text()
+        first_spelling: dict[str, str] = {}
+        for code, label in enumerate(text.labels):
+            other = first_spelling.setdefault(label_key(label).rstrip("."), label)
+            if other != label:
+                self.refuse(text.codes == code, f"Other rows hold {other!r}. Spell each category in one way.")
+        return text
+
+    def _written(self, row: int) -> str:
+        text = replace(self, values=self.values[row : row + 1]).text
+        return text.labels[text.codes[0]]
+
+    def _parse_number(self, label: str) -> float:
+        label = label.replace("\N{MINUS SIGN}", "-")
+        if self.decimal == ",":
+            label = label.replace(".", "x").replace(",", ".")
+        try:
+            # Python would read a label such as 1_2 as 12.
+            return math.inf if "_" in label else float(_TRUTH_WORDS.get(label.lower(), label or "nan"))
+        except ValueError:
+            return math.inf
+
+    def _refuse_as_number(self, bad: Mask, advice: str = "") -> None:
+        if bad.any():
+            row = int(bad.argmax())
+            raise self.error(row, _number_remedy(self._written(row)) + advice)
 
 
-def categories(table: Table, name: str) -> Text:
-    """The column's texts in sorted order, so that the order of the rows does not count."""
-    text = sorted_text(table, name)
-    first_spelling: dict[str, str] = {}
-    for code, label in enumerate(text.labels):
-        other = first_spelling.setdefault(label_key(label).rstrip("."), label)
-        if other != label:
-            remedy = f"Other rows hold {other!r}. Spell one thing one way, and two things apart."
-            table.refuse(name, text.codes == code, remedy)
-    return text
+def all_whole(numbers: Numbers) -> bool:
+    return bool((numbers == np.rint(numbers)).all() and np.isfinite(numbers).all())
 
 
-def sorted_text(table: Table, name: str) -> Text:
-    text = table.text(name)
-    table.refuse(name, text.rows_where([not label for label in text.labels]), NEEDS_VALUE)
-    plain = [unescape(label) for label in text.labels]
-    rank = {label: code for code, label in enumerate(sorted(set(plain)))}
-    return Text(list(rank), np.array([rank[label] for label in plain])[text.codes])
+def all_exact_integers(numbers: Numbers) -> bool:
+    """Returns whether all are whole, and small enough that float64 has kept every digit."""
+    return all_whole(numbers) and bool(np.abs(numbers).max() < 2**53)
+
+
+def escape(text: str) -> str:
+    """Puts an apostrophe before text that a spreadsheet would take for a number or a formula."""
+    return f"'{text}" if _needs_escape(text) else text
+
+
+def unescape(text: str) -> str:
+    """The inverse of `escape`."""
+    return text[1:] if text.startswith("'") and _needs_escape(text[1:]) else text
+
+
+def _needs_escape(text: str) -> bool:
+    # Apostrophes are skipped, so that text which only seems to be escaped survives too.
+    return bool(_CHANGED_BY_SPREADSHEETS.fullmatch(text.lstrip("' \t\r\n")))
+
+
+def _is_disguised_number(label: str) -> bool:
+    return any(pattern.fullmatch(label) for pattern in (_FORMATTED_NUMBER, _PRINTED_OBJECT, _DATE))
+
+
+def _number_remedy(cell: str) -> str:
+    if _PRINTED_OBJECT.fullmatch(cell):
+        return "That is a list or an object, printed as text. Save plain numbers, one in each column."
+    if _DATE.fullmatch(cell):
+        return "It must be a number, not a date. Convert it, for example to days since the start."
+    if re.fullmatch(r"[-+]?\d*[.,][\d.,]+([eE][-+]?\d+)?", cell):
+        return "It must be a number with no thousands separator. If the decimal mark was mistaken, give --decimal."
+    return "It must be a finite number, such as -1234.5, with no unit or thousands separator."
+
+
+def _seconds(label: str) -> float:
+    try:
+        moment = datetime.fromisoformat(label)
+    except ValueError:
+        return math.nan
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _to_text(cell: object) -> str:
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    return "" if cell is None or (isinstance(cell, float) and math.isnan(cell)) else str(cell)
+
+
+def _factorize(texts: Iterable[str]) -> tuple[list[str], Indices]:
+    code_of: dict[str, int] = {}
+    codes = np.fromiter((code_of.setdefault(text, len(code_of)) for text in texts), np.int64)
+    return list(code_of), codes
+
+
+def _distinct(values: Values) -> tuple[list[object], Indices]:
+    """Returns the cells without repeats, where that is cheap, and each row's index into them."""
+    if isinstance(values, pa.ChunkedArray):
+        encoded = values.dictionary_encode(null_encoding="encode").combine_chunks()
+        return encoded.dictionary.to_pylist(), np.from_dlpack(encoded.indices)
+    if values.dtype == object:
+        return values.tolist(), np.arange(len(values))
+    cells, codes = np.unique(values, return_inverse=True)
+    return (cells.astype(str) if cells.dtype.kind == "M" else cells).tolist(), codes
+
+
+def _is_numeric(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind))
+
+
+def _to_floats(values: pa.ChunkedArray) -> Numbers:
+    floats = values.cast(pa.float64(), safe=False)
+    if floats.null_count:
+        return floats.to_numpy()
+    # `to_numpy` imports pandas where it is installed, which takes longer than reading most logs.
+    return np.concatenate([np.from_dlpack(chunk) for chunk in floats.chunks if len(chunk)])
+
+
+def _parse_numbers(text: pa.ChunkedArray, decimal: str) -> Numbers:
+    """Parses a column of plain numbers and empty cells, or raises `ArrowInvalid`."""
+    text = pc.ascii_trim_whitespace(text)
+    if decimal == ",":
+        text = pc.replace_substring(pc.replace_substring(text, ".", "x"), ",", ".")
+    if pc.min(pc.binary_length(text)).as_py() == 0:
+        text = pc.if_else(pc.equal(text, ""), "nan", text)
+    # A cast that fails is slow for every bad cell, so a column of words should fail early.
+    text[:100].cast(pa.float64())
+    return _to_floats(text)

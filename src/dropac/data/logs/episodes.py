@@ -1,19 +1,20 @@
 """Puts a table's rows in order, finds where its episodes end, and decides how each one ended."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dropac.data.logs.cells import all_exact_integers, finite_numbers, flags, sorted_text
-from dropac.data.logs.options import ReadOptions
-from dropac.data.logs.table import Table
+from dropac.data.logs.cells import Cells, Indices, Mask, Numbers, all_exact_integers
+from dropac.data.logs.roles import ReadOptions
+from dropac.data.logs.table import Notes, Table
 from dropac.errors import InputError
 
-Mask = NDArray[np.bool_]
-Indices = NDArray[np.int64]
+Flags = dict[str, Mask]
+"""Whichever of "terminated", "truncated" and "done" the log has."""
+
+_TOLERATED_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -23,119 +24,172 @@ class Episodes:
     starts: Indices
     ids: NDArray[Any]
     terminated: Mask
-    """One for each episode; the others were truncated."""
-    notes: tuple[str, ...] = ()
+    unfinished: Mask
+    """One of each for every episode. An episode that is neither reached a time limit."""
 
     @property
     def last_rows(self) -> Indices:
         return self.starts[1:] - 1
 
     def on_last_rows(self, marks: Mask) -> Mask:
+        """Returns a mask of the log's rows that marks the last row of each marked episode."""
         rows = np.zeros(len(self.order), bool)
         rows[self.last_rows] = marks
         return rows
 
+    def are_common(self, rows: Indices) -> bool:
+        """Returns whether these rows of the log lie in enough of the episodes to change an estimate."""
+        return len(np.unique(np.searchsorted(self.starts, rows, "right"))) > _TOLERATED_SHARE * len(self.ids)
+
 
 def find_episodes(table: Table, rows: int, columns: dict[str, str], options: ReadOptions) -> Episodes:
+    """Returns the episodes of a table. `columns` gives the table's name for each role that it has."""
     if options.one_step:
         each = np.arange(rows)
-        return Episodes(each, np.arange(rows + 1), each, np.full(rows, options.ends != "truncated"))
-    ids, codes = _episode_codes(table, columns["episode"]) if "episode" in columns else (None, None)
-    times = _times(table, columns)
-    order = _order(rows, codes, times, "step" in columns)
-    marks: dict[str, Mask] = {
-        role: flags(table, columns[role])[order] for role in ("terminated", "truncated", "done") if role in columns
-    }
+        terminated = np.full(rows, options.ends != "truncated")
+        return Episodes(each, np.arange(rows + 1), each, terminated, np.zeros(rows, bool))
+    ids, codes = _episode_codes(table[columns["episode"]]) if "episode" in columns else (None, None)
+    clock = _Clock.of(table, columns)
+    order = _sorted_rows(rows, codes, clock)
+    flags = {role: table[columns[role]].flags() for role in ("terminated", "truncated", "done") if role in columns}
+    if codes is None and clock is None:
+        order = _drop_rows_after_the_goal(flags, rows, table.notes)
+    flags = {role: marks[order] for role, marks in flags.items()}
     if codes is not None:
         last = np.append(np.diff(codes[order]) != 0, True)
     else:
-        last = _ends_without_ids(rows, marks, times if "step" in columns else None, options.time_limit)
-    for role, marked in marks.items():
-        remedy = "Its episode goes on after it. Check this flag and the episode and step columns."
-        _refuse(table, columns[role], order[marked & ~last], remedy)
+        steps = clock.times[order] if clock and clock.counts_steps else None
+        last = _ends_without_ids(len(order), flags, steps, options.time_limit)
+    for role, marks in flags.items():
+        if (early := order[marks & ~last]).size:
+            remedy = "Its episode goes on after it. Check this flag, the episode column and the order of the rows."
+            raise table[columns[role]].error(int(early[0]), remedy)
     starts = np.concatenate([[0], np.flatnonzero(last) + 1])
-    notes = () if times is None else _check_times(table, columns, times[order], order, last)
+    if clock:
+        clock.check(order, last, table.notes)
+    elif codes is None:
+        _check_direction(flags, starts, table.notes)
     _check_lengths(table, order, starts, options.time_limit)
-    terminated, how = _endings({role: marked[last] for role, marked in marks.items()}, np.diff(starts), options)
-    return Episodes(order, starts, np.arange(len(starts) - 1) if ids is None else ids, terminated, notes + how)
+    flags = {role: marks[last] for role, marks in flags.items()}
+    terminated, unfinished = _endings(flags, np.diff(starts), codes is not None, options, table.notes)
+    return Episodes(order, starts, np.arange(len(starts) - 1) if ids is None else ids, terminated, unfinished)
 
 
-def _episode_codes(table: Table, name: str) -> tuple[NDArray[Any], Indices]:
-    numbers = table.numbers(name)
-    if all_exact_integers(numbers):
-        return np.unique(numbers.astype(np.int64), return_inverse=True)
-    text = sorted_text(table, name)
+@dataclass(frozen=True)
+class _Clock:
+    """The column that orders an episode's rows: its steps, or any rising number or time."""
+
+    cells: Cells
+    times: Numbers
+    counts_steps: bool
+
+    @classmethod
+    def of(cls, table: Table, columns: dict[str, str]) -> "_Clock | None":
+        name = columns.get("step") or columns.get("order")
+        if name is None:
+            return None
+        cells = table[name]
+        if np.isfinite(cells.numbers).any():
+            return cls(cells, cells.finite_numbers(), "step" in columns)
+        times = cells.times()
+        cells.refuse(np.isnan(times), "It must be a number, or a time such as 2024-01-31 09:30:00.")
+        return cls(cells, times, counts_steps=False)
+
+    def check(self, order: Indices, last: Mask, notes: Notes) -> None:
+        """Raises if a step is repeated or missing, and notes episodes that begin late."""
+        times = self.times[order]
+        gaps = np.where(last[:-1], 1, np.diff(times))
+        self._refuse(order[1:][gaps == 0], "Its episode has another such row. Remove the repeat.")
+        if not self.counts_steps:
+            return
+        self._refuse(
+            order[1:][gaps != 1],
+            "The step before it is missing. Add that row; shuffled rows need an episode column. If this "
+            f"column only puts rows in order, as a time does, give --column order={self.cells.name} step=.",
+        )
+        first = times[np.roll(last, 1)]
+        late = first != first.min()
+        if late.any() and (np.diff(times) != 1).any():
+            notes.add(
+                f"Episodes that begin after step {first.min():.0f}, and may lack their first rows: {late.sum():,}. "
+                f"Leave them out, or give --column order={self.cells.name} step= if they are whole.",
+                doubt=bool(late.mean() > _TOLERATED_SHARE),
+            )
+
+    def _refuse(self, rows: Indices, remedy: str) -> None:
+        if rows.size:
+            raise self.cells.error(int(rows[0]), remedy)
+
+
+def _episode_codes(cells: Cells) -> tuple[NDArray[Any], Indices]:
+    """Returns the sorted ids, and each row's index into them."""
+    if all_exact_integers(cells.numbers):
+        ids, codes = np.unique(cells.numbers.astype(np.int64), return_inverse=True)
+        if not cells.has_leading_zeros() or len(ids) == len(set(cells.text.labels)):
+            return ids, codes
+    text = cells.sorted_text()
     return np.array(text.labels, dtype=object), text.codes
 
 
-def _times(table: Table, columns: dict[str, str]) -> NDArray[np.float64] | None:
-    """What sorts an episode's rows: its steps, or else any rising number or time."""
-    if "step" in columns:
-        return finite_numbers(table, columns["step"])
-    if "order" not in columns:
-        return None
-    name = columns["order"]
-    if np.isfinite(table.numbers(name)).any():
-        return finite_numbers(table, name)
-    text = table.text(name)
-    seconds = np.array([_seconds(label) for label in text.labels])[text.codes]
-    table.refuse(name, np.isnan(seconds), "It must be a number, or a time such as 2024-01-31 09:30:00.")
-    return seconds
-
-
-def _seconds(text: str) -> float:
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        return np.nan
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-
-
-def _order(rows: int, codes: Indices | None, times: NDArray[np.float64] | None, are_steps: bool) -> Indices:
+def _sorted_rows(rows: int, codes: Indices | None, clock: _Clock | None) -> Indices:
+    keys: list[NDArray[Any]] = []
     # Steps start again in each episode, so they cannot sort rows whose episodes are unknown.
-    keys = [key for key in (None if codes is None and are_steps else times, codes) if key is not None]
+    if clock and (codes is not None or not clock.counts_steps):
+        keys.append(clock.times)
+    if codes is not None:
+        keys.append(codes)
     return np.lexsort(keys) if keys else np.arange(rows)
 
 
-def _ends_without_ids(
-    rows: int, marks: dict[str, Mask], steps: NDArray[np.float64] | None, time_limit: int | None
-) -> Mask:
-    if not marks and steps is None and time_limit is None:
+def _drop_rows_after_the_goal(flags: Flags, rows: int, notes: Notes) -> Indices:
+    """Returns the rows to keep where recording went on after an episode's end, as in D4RL's mazes.
+
+    There the flag stays on until the time limit. That would mean a run of one-step episodes, the last of which also
+    reached the time limit, in a log whose episodes otherwise take many steps.
+    """
+    every_row = np.arange(rows)
+    if not flags.keys() >= {"terminated", "truncated"}:
+        return every_row
+    terminated = flags["terminated"]
+    first = np.append(True, flags["truncated"][:-1])
+    repeats = terminated & np.roll(terminated, 1) & ~first
+    stays_on = (repeats & flags["truncated"]).any() and repeats.sum() > terminated.sum() / 2
+    if not stays_on or terminated[first].mean() > 0.25:
+        return every_row
+    earlier_flags = np.cumsum(terminated) - terminated
+    is_after = earlier_flags > np.maximum.accumulate(earlier_flags * first)
+    notes.add(
+        f"The terminated flag stays on until the time limit, so each episode ends at its first flag. Rows after that, "
+        f"which are left out: {is_after.sum():,}. To keep them and ignore the flag, give --column terminated=."
+    )
+    return every_row[~is_after]
+
+
+def _ends_without_ids(rows: int, flags: Flags, steps: Numbers | None, time_limit: int | None) -> Mask:
+    if not flags and steps is None and time_limit is None:
         raise InputError(
             "The log has no episode column and no flags, so its episodes cannot be told apart. Give "
             "--one-step if each row is a decision of its own, --time-limit N if every episode has N "
             "rows, or --column episode=NAME."
         )
-    last = np.zeros(rows, bool)
-    last[-1] = True
-    for marked in marks.values():
-        last |= marked
-    if steps is not None:
-        last[:-1] |= steps[1:] == steps.min()
-    if time_limit is not None and (steps is None or not (steps[1:] == steps.min()).any()):
+    restarts = np.zeros(rows - 1, bool) if steps is None else steps[1:] == steps.min()
+    last = np.any([np.append(restarts, True), *flags.values()], axis=0)
+    if time_limit is not None and not restarts.any():
         begins = np.maximum.accumulate(np.where(np.roll(last, 1), np.arange(rows), 0))
         last |= (np.arange(rows) - begins + 1) % time_limit == 0
     return last
 
 
-def _check_times(
-    table: Table, columns: dict[str, str], times: NDArray[np.float64], order: Indices, last: Mask
-) -> tuple[str, ...]:
-    name = columns.get("step") or columns["order"]
-    gaps = np.where(last[:-1], 1, np.diff(times))
-    _refuse(table, name, order[1:][gaps == 0], "Its episode has another such row. Remove the repeat.")
-    if "step" not in columns:
-        return ()
-    remedy = (
-        "The step before it is missing. Add that row; shuffled rows need an episode column. If this "
-        f"column only puts rows in order, as a time does, give --column order={name}."
-    )
-    _refuse(table, name, order[1:][gaps != 1], remedy)
-    first = times[np.roll(last, 1)]
-    late = int((first != first.min()).sum())
-    if late == 0 or (np.diff(times) == 1).all():
-        return ()
-    return (f"Episodes that begin after step {first.min():.0f}, and may lack their first rows: {late:,}.",)
+def _check_direction(flags: Flags, starts: Indices, notes: Notes) -> None:
+    """Read backwards, a log begins with a flag and ends without one, though it has no other one-step episode."""
+    lengths = np.diff(starts)
+    is_open = flags and not any(marks[-1] for marks in flags.values())
+    if is_open and len(lengths) > 5 and lengths[0] == 1 and lengths[1:-1].min() > 1:
+        notes.add(
+            "The first row has an end flag and the last has none, so the rows may be newest first. Put them in order, "
+            "or give --column order=NAME; if they are in order, remove the first row.",
+            doubt=True,
+        )
 
 
 def _check_lengths(table: Table, order: Indices, starts: Indices, time_limit: int | None) -> None:
@@ -144,30 +198,51 @@ def _check_lengths(table: Table, order: Indices, starts: Indices, time_limit: in
         raise InputError(f"{place} is past --time-limit {time_limit} in its episode. Give the true limit.")
 
 
-def _endings(marks: dict[str, Mask], lengths: Indices, options: ReadOptions) -> tuple[Mask, tuple[str, ...]]:
-    """Whether each episode terminated. A flag decides; then the options; then which flag the log lacks."""
-    none = np.zeros(len(lengths), bool)
-    terminated = marks.get("terminated", none)
-    unsaid = ~terminated & ~marks.get("truncated", none) & (lengths != options.time_limit)
-    if options.ends is not None:
-        return terminated | (unsaid & (options.ends == "terminated")), ()
-    if not marks.keys() & {"terminated", "truncated"} and options.time_limit is None:
+def _endings(flags: Flags, lengths: Indices, has_ids: bool, options: ReadOptions, notes: Notes) -> tuple[Mask, Mask]:
+    """Returns which episodes terminated and which are unfinished.
+
+    A flag decides first, then the options, and then which kind of flag the log lacks.
+    """
+    if not flags.keys() & {"terminated", "truncated"} and options.ends is None and options.time_limit is None:
         raise InputError(
             "The log does not say how its episodes end. Give --ends terminated if the task ended them, "
-            "--ends truncated if they were cut short, or --time-limit N if those of N steps were cut "
-            "short; or name its flags, as in --column terminated=NAME."
+            "--ends truncated if a time limit cut them, or --time-limit N if it cut those of N steps; "
+            "or name its flags, as in --column terminated=NAME."
         )
-    ended = none if "terminated" in marks else unsaid & marks.get("done", ~none)
-    unflagged = unsaid & ~marks.get("done", none) if marks else none
-    kinds = {"terminated": unflagged & ended, "truncated": unflagged & ~ended}
-    notes = tuple(
-        f"Episodes with no flag on their last row, taken as {kind}: {marked.sum():,}."
-        for kind, marked in kinds.items()
-        if marked.any()
-    )
-    return np.logical_or(terminated, ended), notes
+    none = np.zeros(len(lengths), bool)
+    terminated = flags.get("terminated", none)
+    unexplained = ~terminated & ~flags.get("truncated", none)
+    unexplained &= lengths != (options.time_limit or _evident_time_limit(flags, lengths, options, notes))
+    unfinished = unexplained & _may_be_unfinished(flags, unexplained, has_ids, options)
+    if options.ends == "terminated" or (options.ends is None and "terminated" not in flags):
+        terminated = terminated | (unexplained & ~unfinished)
+        if options.ends is None and flags.keys() == {"truncated"} and terminated.any():
+            notes.add(f"Episodes with no flag on their last row, taken as terminated: {terminated.sum():,}.")
+    if unfinished.any():
+        notes.add(
+            f"Episodes that neither terminated nor reached a time limit, taken as unfinished: {unfinished.sum():,}. "
+            "If they are whole, say how they ended with --ends or --time-limit."
+        )
+    return terminated, unfinished
 
 
-def _refuse(table: Table, name: str, bad_rows: Indices, remedy: str) -> None:
-    if bad_rows.size:
-        raise table.error(name, int(bad_rows[0]), remedy)
+def _evident_time_limit(flags: Flags, lengths: Indices, options: ReadOptions, notes: Notes) -> int | None:
+    """Returns the longest length if several episodes stop there, in a log that has no flag for a time limit."""
+    if flags.keys() != {"terminated"} or options.ends is not None:
+        return None
+    at_limit = ~flags["terminated"] & (lengths == lengths.max())
+    if at_limit.sum() < min(2, len(lengths)):
+        return None
+    notes.add(f"Episodes of {lengths.max():,} steps with no flag, taken as truncated: {at_limit.sum():,}.")
+    return int(lengths.max())
+
+
+def _may_be_unfinished(flags: Flags, unexplained: Mask, has_ids: bool, options: ReadOptions) -> Mask | bool:
+    """Returns whether an episode that no flag or time limit explains was cut short by the export."""
+    if "done" in flags:
+        return ~flags["done"]
+    if options.ends is not None:
+        return options.ends == "truncated" and options.time_limit is not None
+    # If only the last episode of one long recording is unexplained, the recording stopped there.
+    is_leftover = not has_ids and not unexplained[:-1].any()
+    return "terminated" in flags or is_leftover

@@ -1,108 +1,270 @@
 """`read_log`: from any source to a checked log."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import duckdb
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
-from dropac.data.logs.arrays import ArrayTable, frame_table, hdf5_table, npz_table
-from dropac.data.logs.assemble import assemble
-from dropac.data.logs.delimited import DelimitedTable
-from dropac.data.logs.formats import file_format
+from dropac.data.logs.actions import read_actions, read_log_propensities
+from dropac.data.logs.arrays import frame_table, hdf5_table, mapping_table, npz_table, parquet_table
+from dropac.data.logs.cells import Cells
+from dropac.data.logs.episodes import Episodes, find_episodes
 from dropac.data.logs.log import Log
-from dropac.data.logs.minari_data import find_minari_folder, read_minari_dataset, read_minari_folder
-from dropac.data.logs.nested import JsonTable, parquet_table
-from dropac.data.logs.options import ReadOptions
-from dropac.data.logs.plain_text import plain_text
-from dropac.data.logs.sql import connect
-from dropac.data.logs.table import Table
+from dropac.data.logs.minari_data import MinariDataset, dataset_table, find_minari_folder, folder_table
+from dropac.data.logs.observations import read_observations
+from dropac.data.logs.roles import (
+    PROPENSITY_ROLES,
+    ActionKind,
+    DecimalMark,
+    Ends,
+    ReadOptions,
+    Roles,
+    assign_roles,
+    listed,
+    looks_like_propensity,
+)
+from dropac.data.logs.table import MAX_CATEGORIES, Table
+from dropac.data.logs.text_files import CsvTable, json_table
 from dropac.errors import InputError
-from dropac.inference.fields import column_name
+from dropac.inference.fields import LogSchema, column_name
+
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+_TEXT_FORMATS = {".csv": "csv", ".tsv": "tsv", ".txt": "csv", ".jsonl": "json", ".ndjson": "json", ".json": "json"}
+_BINARY_FORMATS = {".parquet": "parquet", ".pq": "parquet", ".npz": "npz", ".hdf5": "hdf5", ".h5": "hdf5"}
+_MOST_UNUSED_COLUMNS_KEPT = 20
+_NAME_OF_A_TIME = re.compile(r"t|time|date|datetime|timestamp|time_?step|sequence_number|created_at")
+
+
+class DataFrame(Protocol):
+    """A pandas or Polars data frame, or an Arrow table."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+LogSource = str | os.PathLike[str] | Mapping[str, Any] | DataFrame | MinariDataset | Log
 
 
 def read_log(
-    source: Any,
+    source: LogSource,
     *,
     columns: Mapping[str, str] | None = None,
     obs: str | Sequence[str] | None = None,
     categorical: str | Sequence[str] | None = None,
     one_step: bool = False,
-    ends: str | None = None,
+    ends: Ends | None = None,
     time_limit: int | None = None,
-    actions: str | None = None,
-    decimal: str | None = None,
+    actions: ActionKind | None = None,
+    decimal: DecimalMark | None = None,
+    encoding: str | None = None,
 ) -> Log:
-    """Reads a log, or raises `InputError` with the row and column that it cannot read.
+    """Reads a log with one row for each step.
 
     Args:
         source: A CSV, Parquet, JSON Lines, .npz or HDF5 file; a Minari dataset, its folder or its id;
             a mapping of arrays; a data frame; or a `Log`, which is returned as it is.
-        columns: The log's own names for the standard columns, as in `{"reward": "click"}`.
-        obs: Names or patterns of the observation columns.
+        columns: The log's own names for the standard columns, as in `{"reward": "click"}`. An empty name leaves
+            a column unread.
+        obs: Names or patterns of the observation columns, if they are not `obs_0`, `obs_1` and so on.
         categorical: Names or patterns of columns whose numbers are categories.
-        one_step: Each row is an episode.
-        ends: How episodes with no flag ended: "terminated" or "truncated".
-        time_limit: Episodes of this many steps were truncated.
-        actions: "discrete" or "continuous", where the values would suggest the other.
-        decimal: "." or ",", for a CSV file whose numbers leave it open.
+        one_step: Whether each row is an episode of its own.
+        ends: How episodes with no flag ended: the task ended them, or a time limit cut them.
+        time_limit: Episodes of this many steps with no flag reached a time limit.
+        actions: The kind of action, where the values would suggest the other kind.
+        decimal: The decimal mark of a CSV file whose numbers leave it open.
+        encoding: The encoding of a text file that is not UTF-8, such as "cp1252" or "utf-16".
+
+    Returns:
+        The log, sorted by episode and step. Its `notes` list the unused columns and whatever was assumed.
+
+    Raises:
+        InputError: The log cannot be read, or is ambiguous. The message gives the row, the column and the remedy.
     """
+    options = ReadOptions(
+        columns={column_name(role): name for role, name in (columns or {}).items()},
+        obs=_as_tuple(obs),
+        categorical=_as_tuple(categorical),
+        one_step=one_step,
+        ends=ends,
+        time_limit=time_limit,
+        actions=actions,
+        decimal=decimal,
+        encoding=encoding,
+    )
     if isinstance(source, Log):
         return source
-    mapped = {column_name(role): name for role, name in (columns or {}).items()}
-    options = ReadOptions(mapped, _globs(obs), _globs(categorical), one_step, ends, time_limit, actions, decimal)
+    with _open_table(source, options) as table:
+        return _assemble(table, options)
+
+
+def file_format(path: Path) -> str | None:
+    """Returns the format that a file's name says it has, or None if it is not that of a log."""
+    suffix = path.suffix.lower()
+    if suffix in _COMPRESSED:
+        return _TEXT_FORMATS.get(path.with_suffix("").suffix.lower())
+    return (_TEXT_FORMATS | _BINARY_FORMATS).get(suffix)
+
+
+def _as_tuple(globs: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (globs,) if isinstance(globs, str) else tuple(() if globs is None else map(str, globs))
+
+
+def _open_table(source: LogSource, options: ReadOptions) -> AbstractContextManager[Table]:
     if isinstance(source, str | os.PathLike):
-        return _read_path(source, options)
+        return _open_path(source, options)
     if isinstance(source, Mapping):
-        return assemble(ArrayTable(source), options)
+        return nullcontext(mapping_table(source))
+    if isinstance(source, MinariDataset):
+        return nullcontext(dataset_table(source))
     if hasattr(source, "columns"):
-        return assemble(frame_table(source), options)
-    if hasattr(source, "iterate_episodes"):
-        return read_minari_dataset(source, options)
+        return nullcontext(frame_table(source))
     raise InputError(
         f"A {type(source).__name__} is not a log. Give a path, a mapping of arrays, a data frame or a Minari dataset."
     )
 
 
-def _globs(globs: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (globs,) if isinstance(globs, str) else tuple(() if globs is None else globs)
-
-
-def _read_path(source: str | os.PathLike[str], options: ReadOptions) -> Log:
+@contextmanager
+def _open_path(source: str | os.PathLike[str], options: ReadOptions) -> Iterator[Table]:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for an unknown ~user)
     try:
         if path.is_file():
-            with _open_table(path, options) as table:
-                return assemble(table, options)
-        if folder := find_minari_folder(path):
-            return read_minari_folder(folder, options)
-    except (OSError, RecursionError, duckdb.Error) as error:
+            with _open_file(path, options) as table:
+                yield table
+        elif folder := find_minari_folder(path):
+            yield folder_table(folder)
+        elif path.is_dir():
+            raise InputError(f"The folder {path} is not a Minari dataset. Give the log's file.")
+        else:
+            name = os.fspath(source)
+            raise InputError(
+                f"There is no file or local Minari dataset {name!r}. Check the name; nothing is downloaded."
+            )
+    except (OSError, RecursionError, pa.ArrowException) as error:
         reason = str(error).splitlines()[0].rstrip(". ")
         raise InputError(f"Cannot read {path}: {reason}. Check that it is whole and rightly named.") from error
-    if path.is_dir():
-        raise InputError(f"The folder {path} is not a Minari dataset. Give the log's file.")
+
+
+def _open_file(path: Path, options: ReadOptions) -> AbstractContextManager[Table]:
+    match file_format(path):
+        case "csv" | "tsv":
+            return nullcontext(CsvTable(path, options))
+        case "json":
+            return nullcontext(json_table(path, options))
+        case "parquet":
+            return parquet_table(path)
+        case "npz":
+            return npz_table(path)
+        case "hdf5":
+            return hdf5_table(path)
     raise InputError(
-        f"There is no file or local Minari dataset {os.fspath(source)!r}. Check the name; nothing is downloaded."
+        f"{path} is not named as a log is. Give a .csv, .tsv or .jsonl file, which may be compressed "
+        "as .gz, .bz2, .xz or .zst, or a .parquet, .npz or .hdf5 file."
     )
 
 
-@contextmanager
-def _open_table(path: Path, options: ReadOptions) -> Iterator[Table]:
-    kind = file_format(path)
-    if kind is None:
-        raise InputError(
-            f"{path} is not named as a log is. Give a .csv, .tsv or .jsonl file, which may be compressed "
-            "as .gz, .bz2, .xz or .zst, or a .parquet, .npz or .hdf5 file."
+def _assemble(table: Table, options: ReadOptions) -> Log:
+    roles = assign_roles(table.names, options, table.declared.index_columns)
+    spare = _spare_columns(table.names, roles)
+    rows = table.load(roles.used, spare)
+    if rows == 0:
+        raise InputError("The log has no rows. Give one with a row for each step.")
+    roles = _without_blank_propensities(table, roles)
+    rewards = table[roles.single["reward"]].finite_numbers()
+    actions = read_actions(table, roles, options)
+    log_propensities = read_log_propensities(table, roles.single, actions, options)
+    episodes = find_episodes(table, rows, roles.single, options)
+    observations = read_observations(table, roles, episodes)
+    if not options.one_step and not roles.single.keys() & {"step", "order"} and "order" not in options.columns:
+        _check_unused_times(table, spare, rows, episodes)
+    _note_unused(table, roles, options)
+    order = episodes.order
+    # Varying propensities already say what drove the actions.
+    needs_unused = log_propensities is None or np.ptp(log_propensities) < 1e-6
+    return Log(
+        values=observations.current,
+        actions=actions.values[order],
+        rewards=rewards[order],
+        terminated=episodes.on_last_rows(episodes.terminated),
+        truncated=episodes.on_last_rows(~episodes.terminated),
+        next_values=observations.following,
+        has_next=observations.has_next,
+        log_propensities=None if log_propensities is None else log_propensities[order],
+        starts=episodes.starts,
+        episode_ids=episodes.ids,
+        schema=LogSchema(observations.columns, actions.columns, actions.labels),
+        action_bounds=actions.bounds,
+        notes=tuple(table.notes.sentences),
+        doubts=tuple(table.notes.doubts),
+        unfinished=episodes.unfinished if episodes.unfinished.any() else None,
+        unused={name: values[order] for name, values in _unused_values(table, spare, rows)} if needs_unused else {},
+        source_rows=order,
+    )
+
+
+def _without_blank_propensities(table: Table, roles: Roles) -> Roles:
+    """Propensities are optional, so a column of them that was never filled in is merely unused."""
+    blank = [role for role in PROPENSITY_ROLES if role in roles.single and table[roles.single[role]].is_blank()]
+    return replace(roles, single={role: name for role, name in roles.single.items() if role not in blank})
+
+
+def _spare_columns(names: list[str], roles: Roles) -> list[str]:
+    """Returns a few unused columns that may have driven the actions, with parts of arrays last."""
+    used = set(roles.used)
+    spare = [name for name in dict.fromkeys(names) if name not in used and not {"next", "new"} & set(name.split("_"))]
+    return sorted(spare, key=lambda name: name[-1:].isdecimal())[:_MOST_UNUSED_COLUMNS_KEPT]
+
+
+def _readable(table: Table, names: list[str], rows: int) -> Iterator[Cells]:
+    """Yields those of the unused columns that have a cell for each row. The others must not stop the reading."""
+    for name in names:
+        with suppress(ValueError, TypeError, pa.ArrowException):
+            if table.length(name) == rows:
+                yield table[name]
+
+
+def _unused_values(table: Table, names: list[str], rows: int) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Yields each column of numbers, and each column of a few categories as indices."""
+    for cells in _readable(table, names, rows):
+        sample = cells.head(2 * MAX_CATEGORIES)
+        if np.isinf(sample.numbers).any() and len(sample.text.labels) > min(MAX_CATEGORIES, len(sample.numbers) / 2):
+            continue
+        if np.isinf(cells.numbers).any():
+            yield cells.name, cells.text.codes
+        elif not cells.is_blank():
+            yield cells.name, cells.numbers
+
+
+def _check_unused_times(table: Table, spare: list[str], rows: int, episodes: Episodes) -> None:
+    """Doubts the order of the rows if a column that is named like a time runs backwards within episodes."""
+    for cells in _readable(table, list(filter(_NAME_OF_A_TIME.fullmatch, spare)), rows):
+        backwards = np.diff(cells.times()[episodes.order]) < 0
+        backwards[episodes.last_rows[:-1]] = False
+        if episodes.are_common(np.flatnonzero(backwards)):
+            table.notes.add(
+                f"Column {cells.name!r} runs backwards within episodes, so the rows may be out of order. Give "
+                f"--column order={cells.name} to sort by it, or --column order= if they are in order.",
+                doubt=True,
+            )
+
+
+def _note_unused(table: Table, roles: Roles, options: ReadOptions) -> None:
+    used = set(roles.used)
+    unused = [name for name in table.names if name not in used]
+    has_propensities = options.says_which_propensities or roles.single.keys() & PROPENSITY_ROLES
+    candidates = [name for name in unused if looks_like_propensity(name) and name not in PROPENSITY_ROLES]
+    if candidates and not has_propensities:
+        table.notes.add(
+            f"The log may hold propensities in {listed(candidates)}. If a column is the probability of the logged "
+            "action, give --column action_prob=NAME, or action_logp=NAME for its logarithm. If not, give "
+            "--column action_prob=.",
+            doubt=True,
         )
-    if kind in ("npz", "hdf5"):
-        with (npz_table if kind == "npz" else hdf5_table)(path) as table:
-            yield table
-        return
-    with connect() as connection:
-        if kind == "parquet":
-            yield parquet_table(connection, path)
-            return
-        with plain_text(connection, path) as text:
-            yield JsonTable(connection, text) if kind == "json" else DelimitedTable(connection, text, options)
+    if unused:
+        table.notes.add(f"Unused columns: {listed(unused)}.")

@@ -1,33 +1,89 @@
 """Decides from their names which columns are the observations, the action, the reward and so on."""
 
+import codecs
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from numbers import Integral
+from typing import Literal, get_args
 
-from dropac.data.logs.options import ReadOptions
 from dropac.errors import InputError, did_you_mean
 from dropac.inference.fields import column_key, column_name
 
-# After the standard name come those of D4RL and Minari.
+Ends = Literal["terminated", "truncated"]
+ActionKind = Literal["discrete", "continuous"]
+DecimalMark = Literal[".", ","]
+
+# After the standard name come those of D4RL, Minari, Tianshou, RLlib and Open Bandit Pipeline, and other usual ones.
 _SINGLE = {
-    "reward": ("reward", "rewards"),
-    "episode": ("episode",),
+    "reward": ("reward", "rewards", "rew"),
+    "episode": ("episode", "eps_id"),
     "step": ("step",),
     "order": (),
-    "terminated": ("terminated", "terminals", "terminations"),
-    "truncated": ("truncated", "timeouts", "truncations"),
+    "terminated": ("terminated", "terminals", "terminations", "terminateds"),
+    "truncated": ("truncated", "timeouts", "truncations", "truncateds"),
     "done": ("done", "dones"),
-    "action_prob": ("action_prob",),
-    "action_logp": ("action_logp",),
+    "action_prob": ("action_prob", "action_probability", "pscore", "propensity_score", "propensity"),
+    "action_logp": ("action_logp", "infos_action_log_probs", "action_log_probs", "action_log_prob"),
 }
 _FAMILIES = {
-    "action": ("action", "actions"),
-    "obs": ("obs", "observations", "observation"),
-    "next_obs": ("next_obs", "next_observations", "next_observation"),
+    "action": ("action", "actions", "act"),
+    "obs": ("obs", "observations", "observation", "context"),
+    "next_obs": ("next_obs", "next_observations", "next_observation", "new_obs"),
 }
-_SEQUENTIAL = ("episode", "step", "order", "terminated", "truncated", "done")
+# These begin many other names, such as `act_date`, so only a number may follow them.
+_EVERYDAY_WORDS = ("act", "context")
+_OF_SEQUENCES = ("episode", "step", "order", "terminated", "truncated", "done")
+PROPENSITY_ROLES = ("action_prob", "action_logp")
+
+_PROPENSITY = re.compile(r"(^|[_-])((log)?prob(a|s|ability|abilities)?|propensit[a-z]*|pscores?|logps?)($|[_-])")
+_INDEX = re.compile(r"unnamed:?_\d+|index|idx|id|level_\d+|__index_level_\d+__|row(_?(id|number))?")
+_NEXT = re.compile(r"(?<![^_])next_|_next$")
+_ABOUT_THE_ACTION = re.compile(r"(masks?|dist_inputs|context|for_env|next)(_\d+)*")
+_NUMBERED = re.compile(r"\d+(_\d+)*")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The keywords of `read_log`: what the user says about a log that the log does not say itself."""
+
+    columns: Mapping[str, str]
+    obs: tuple[str, ...]
+    categorical: tuple[str, ...]
+    one_step: bool
+    ends: Ends | None
+    time_limit: int | None
+    actions: ActionKind | None
+    decimal: DecimalMark | None
+    encoding: str | None
+
+    def __post_init__(self) -> None:
+        _check_choice("--ends", self.ends, get_args(Ends))
+        _check_choice("--actions", self.actions, get_args(ActionKind))
+        _check_choice("--decimal", self.decimal, get_args(DecimalMark))
+        if self.time_limit is not None and not (isinstance(self.time_limit, Integral) and self.time_limit > 0):
+            raise InputError(f"--time-limit is {self.time_limit!r}. Give a whole number of steps, 1 or more.")
+        if self.one_step and self.time_limit not in (None, 1):
+            raise InputError("--one-step and --time-limit contradict each other. Give one of them.")
+        for role in self.columns:
+            if role not in (known := [*_SINGLE, *_FAMILIES]):
+                raise InputError(f"--column cannot map {role!r}.{did_you_mean(role, known)} It maps {listed(known)}.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError as error:
+            raise InputError(f"--encoding {self.encoding!r} is not known. Give one such as cp1252.") from error
+
+    def names_of(self, role: str) -> tuple[str, ...]:
+        """Returns the names that a role's column may have. A role that is mapped to nothing has none."""
+        if role not in self.columns:
+            return (_SINGLE | _FAMILIES)[role]
+        return (column_name(self.columns[role]),) if self.columns[role] else ()
+
+    @property
+    def says_which_propensities(self) -> bool:
+        return any(role in self.columns for role in PROPENSITY_ROLES)
 
 
 @dataclass(frozen=True)
@@ -41,6 +97,8 @@ class Roles:
     next_observations: dict[str, str]
     """Both by the name in the schema."""
     categorical: frozenset[str]
+    swept_up: frozenset[str]
+    """The columns that only a pattern such as `*` chose as observations. Nobody may have looked at them."""
 
     @property
     def used(self) -> list[str]:
@@ -48,44 +106,49 @@ class Roles:
         return list(dict.fromkeys(name for group in groups for name in group.values()))
 
 
-def assign_roles(names: Sequence[str], options: ReadOptions) -> Roles:
-    for role in options.columns:
-        if role not in (known := [*_SINGLE, *_FAMILIES]):
-            raise InputError(f"--column cannot map {role!r}.{did_you_mean(role, known)} It maps {listed(known)}.")
+def assign_roles(names: Sequence[str], options: ReadOptions, index_columns: Collection[str] = ()) -> Roles:
+    """Returns the role of each column, or raises with the option that would settle it."""
     single = _single_columns(names, options)
-    actions = _action_columns([name for name in names if name not in single.values()], options)
-    free = [name for name in names if name not in {*single.values(), *actions.values()}]
-    observations = _observation_columns(names, free, options)
-    following = _next_columns([name for name in free if name not in observations.values()], observations, options)
-    categorical = [name for glob in options.categorical for name in _matches("--categorical", glob, names)]
-    roles = Roles(single, actions, observations, following, frozenset(categorical))
+    actions = _action_columns(_without(names, single.values()), options)
+    free = _without(names, [*single.values(), *actions.values()])
+    if options.obs:
+        observations, swept_up = _chosen_observations(names, free, options, index_columns)
+    else:
+        observations, swept_up = _standard_observations(free, options), frozenset()
+    following = _next_columns(_without(free, observations.values()), observations, options)
+    categorical = frozenset(name for glob in options.categorical for name in _matches("--categorical", glob, names))
+    roles = Roles(single, actions, observations, following, categorical, swept_up)
     counts = Counter(names)
     if repeated := [name for name in roles.used if counts[name] > 1]:
         raise InputError(f"The log has more than one column named {repeated[0]!r}. Rename or remove one.")
     return roles
 
 
-def stems(role: str, options: ReadOptions) -> tuple[str, ...]:
-    """The names that a role goes by. Mapping it to nothing switches it off."""
-    if role not in options.columns:
-        return (_SINGLE | _FAMILIES)[role]
-    return (column_name(options.columns[role]),) if options.columns[role] else ()
+def looks_like_propensity(name: str) -> bool:
+    return bool(_PROPENSITY.search(name))
+
+
+def next_step_columns(names: Collection[str]) -> dict[str, str]:
+    """Returns each column such as `next_age` or `obs_next_0`, with the column whose next value it seems to hold."""
+    known = set(names)
+    pairs = ((name, _NEXT.sub("", name, count=1)) for name in names if "next" in name)
+    return {name: current for name, current in pairs if current != name and current in known}
 
 
 def listed(names: Iterable[str]) -> str:
-    """Names for a sentence, with each long numbered run as one pattern."""
+    """Returns names for a sentence, with each long numbered run as one pattern."""
     patterns = {name: re.sub(r"(?<=_)\d+(?=_|$)", "*", name) for name in names}
     counts = Counter(patterns.values())
-    return ", ".join(dict.fromkeys(like if counts[like] > 3 else name for name, like in patterns.items()))
+    shown = list(dict.fromkeys(pattern if counts[pattern] > 3 else name for name, pattern in patterns.items()))
+    return ", ".join(shown[:40]) + (f" and {len(shown) - 40:,} more" if len(shown) > 40 else "")
 
 
 def _single_columns(names: Sequence[str], options: ReadOptions) -> dict[str, str]:
-    mapped = {column_name(name) for name in options.columns.values()}
-    found = {}
+    found: dict[str, str] = {}
     for role in _SINGLE:
-        if options.one_step and role in _SEQUENTIAL:
+        if options.one_step and role in _OF_SEQUENCES:
             continue
-        wanted = [stem for stem in stems(role, options) if role in options.columns or stem not in mapped]
+        wanted = list(options.names_of(role)) if role in options.columns else _usual_names(role, names, options)
         # A column of shape (N, 1) arrives flattened as `name_0`.
         wanted += [f"{stem}_0" for stem in wanted if f"{stem}_1" not in names]
         if present := [name for name in wanted if name in names]:
@@ -95,78 +158,118 @@ def _single_columns(names: Sequence[str], options: ReadOptions) -> dict[str, str
     return found
 
 
+def _usual_names(role: str, names: Sequence[str], options: ReadOptions) -> list[str]:
+    """Returns the names to try for a role that the user did not map, less those that mean something else here."""
+    usual = list(_SINGLE[role])
+    if role == "step" and "eps_id" in names:
+        # `t` is RLlib's step. Elsewhere it is often a time.
+        usual.append("t")
+    if role in PROPENSITY_ROLES:
+        is_settled = options.says_which_propensities or any(name in names for name in PROPENSITY_ROLES)
+        usual[1:] = [] if is_settled else _without(usual[1:], map(column_name, options.obs))
+    return _without(usual, map(column_name, options.columns.values()))
+
+
 def _family(role: str, names: Sequence[str], options: ReadOptions) -> dict[str, str]:
-    """The columns `stem`, `stem_0`, `stem_x` and so on, by what follows the stem."""
-    for stem in stems(role, options):
+    """Returns the columns `stem`, `stem_0`, `stem_x` and so on, by what follows the stem."""
+    for stem in options.names_of(role):
         pattern = re.compile(re.escape(stem.rstrip("_*")) + r"(?:_(.+)|(\d+)|\[(\d+)\])?")
-        matches = (pattern.fullmatch(name) for name in _in_order(names))
-        if found := [("".join(match.groups("")), match.string) for match in matches if match]:
-            if len(dict(found)) < len(set(found)):
-                raise InputError(f"The log spells its {role} columns in two ways. Rename or remove one set.")
+        matches = map(pattern.fullmatch, _in_order([name for name in names if pattern.match(name)]))
+        found = [("".join(match.groups("")), match.string) for match in matches if match]
+        if role not in options.columns and stem in _EVERYDAY_WORDS:
+            found = [(suffix, name) for suffix, name in found if not suffix or _NUMBERED.fullmatch(suffix)]
+        if role == "action":
+            found = [(suffix, name) for suffix, name in found if _is_action(suffix)]
+        if len(dict(found)) < len(set(found)):
+            raise InputError(f"The log spells its {role} columns in two ways. Rename or remove one set.")
+        if found:
             return dict(found)
     if options.columns.get(role):
         raise _missing(role, names, options)
     return {}
 
 
+def _is_action(suffix: str) -> bool:
+    return not looks_like_propensity(suffix) and not _ABOUT_THE_ACTION.fullmatch(suffix)
+
+
 def _action_columns(names: Sequence[str], options: ReadOptions) -> dict[str, str]:
     if "," in (given := options.columns.get("action", "")):
         return {name: name for glob in given.split(",") for name in _matches("--column", glob, names)}
     family = _family("action", names, options)
+    if not family:
+        raise _missing("action", names, options)
     if "" in family:
         return {"": family[""]}
-    numbered = {suffix: name for suffix, name in family.items() if _numbered(suffix)}
-    # A propensity under a name of its own must not become a dimension of the action.
-    named = {suffix: name for suffix, name in family.items() if not re.search("prob|propensit|logp", suffix)}
-    if not named:
-        raise _missing("action", names, options)
-    return numbered or named
+    return {suffix: name for suffix, name in family.items() if _NUMBERED.fullmatch(suffix)} or family
 
 
-def _observation_columns(names: Sequence[str], free: list[str], options: ReadOptions) -> dict[str, str]:
-    if not options.obs:
-        family = _family("obs", free, options)
-        if not family:
-            raise InputError(
-                f"The log has no columns obs_0, obs_1, …. Give --obs to choose the observations from: "
-                f"{listed(free) or 'no other column (add a constant one)'}."
-            )
-        return {f"obs_{suffix or 0}": name for suffix, name in family.items()}
-    chosen: list[str] = []
+def _standard_observations(free: list[str], options: ReadOptions) -> dict[str, str]:
+    family = _family("obs", free, options)
+    if not family:
+        raise InputError(
+            "The log has no columns obs_0, obs_1, …. Give --obs to choose the observations from: "
+            f"{listed(free) or 'no other column (add a constant one)'}."
+        )
+    # `obs_next_0` is a next observation, unless the log has those under another name.
+    if not _family("next_obs", _without(free, family.values()), options) or "next_obs" in options.columns:
+        following = next_step_columns(list(family.values()))
+        family = {suffix: name for suffix, name in family.items() if name not in following}
+    return {f"obs_{suffix or 0}": name for suffix, name in family.items()}
+
+
+def _chosen_observations(
+    names: Sequence[str], free: list[str], options: ReadOptions, index_columns: Collection[str]
+) -> tuple[dict[str, str], frozenset[str]]:
+    """Returns the columns that --obs chooses, and those of them that only a pattern such as `*` chose."""
+    future = [*next_step_columns(names), *_family("next_obs", free, options).values()]
+    chosen: dict[str, str] = {}
+    deliberate = set()
     for glob in options.obs:
-        # A pattern passes over the reward and the like; a full name, such as `step`, does not.
-        matches = _matches("--obs", glob, names if column_name(glob) in names else free)
-        partners = {f"next_{name}" for name in matches}
-        chosen += [name for name in matches if name not in partners]
-    if len(set(map(column_key, chosen))) < len(set(chosen)):
+        # A pattern passes over the reward and the like. A full name, such as `step`, does not.
+        is_full_name = column_name(glob) in names
+        matches = _matches("--obs", glob, names if is_full_name else free)
+        if glob.startswith("*"):
+            matches = [name for name in matches if not _is_rarely_a_feature(name) and name not in index_columns]
+        else:
+            deliberate.update(matches)
+        chosen |= {name: name for name in _without(matches, future) or matches}
+    if not chosen:
+        raise InputError(f"--obs chooses no observation. Name one in full, from: {listed(free)}.")
+    if len(set(map(column_key, chosen))) < len(chosen):
         raise InputError("--obs takes a column both with and without the prefix 'obs_'. Rename one of them.")
-    return {name: name for name in chosen}
+    return chosen, frozenset(chosen.keys() - deliberate)
+
+
+def _is_rarely_a_feature(name: str) -> bool:
+    return not name.startswith("obs_") and (looks_like_propensity(name) or bool(_INDEX.fullmatch(name)))
 
 
 def _next_columns(free: list[str], observations: dict[str, str], options: ReadOptions) -> dict[str, str]:
-    if not stems("next_obs", options):
+    if not options.names_of("next_obs"):
         return {}
+    is_mapped = "next_obs" in options.columns
     family = {suffix or "0": name for suffix, name in _family("next_obs", free, options).items()}
+    pairs = next_step_columns([*free, *observations.values()])
+    by_name = {pairs[name]: name for name in free if name in pairs}
     found = {}
     for feature, name in observations.items():
-        partner = family.get(column_key(feature))
-        if "next_obs" in options.columns:
-            partner = partner or family.get(name.rpartition("_")[2])
-        elif f"next_{name}" in free:
-            partner = f"next_{name}"
+        by_key = family.get(column_key(feature))
+        partner = (by_key or family.get(name.rpartition("_")[2])) if is_mapped else (by_name.get(name) or by_key)
         if partner:
             found[feature] = partner
     lacking = [name for feature, name in observations.items() if feature not in found]
-    if lacking and (found or "next_obs" in options.columns):
+    if lacking and (found or is_mapped):
         raise InputError(
-            f"The log has next observations, but none for {listed(lacking)}. Add them, or give "
-            "--column next_obs= to take each next observation from the following row."
+            f"The log has next observations ({listed(found.values()) or options.columns['next_obs']}), but none for "
+            f"{listed(lacking)}. Add them, or give --column next_obs= to take each next observation from the "
+            "following row. If such a column is an observation itself, name it in full in --obs."
         )
     return found
 
 
 def _matches(flag: str, glob: str, names: Sequence[str]) -> list[str]:
-    """The column of that name, or the fields nested in it, or the columns that match it as a pattern."""
+    """Returns the column of that name, or the fields nested in it, or the columns that match it as a pattern."""
     pattern = column_name(glob)
     if pattern in names:
         return [pattern]
@@ -178,14 +281,15 @@ def _matches(flag: str, glob: str, names: Sequence[str]) -> list[str]:
 
 
 def _in_order(names: Sequence[str]) -> list[str]:
-    """The source's order, except that `x_0`, `x_1`, …, `x_10` come together and by number."""
+    """Returns the source's order, except that `x_0`, `x_1`, …, `x_10` come together and by number."""
     first: dict[str, int] = {}
     places = {name: first.setdefault(re.sub(r"\d+", "", name), len(first)) for name in names}
     return sorted(names, key=lambda name: (places[name], [int(n) for n in re.findall(r"\d+", name)]))
 
 
-def _numbered(suffix: str) -> bool:
-    return bool(re.fullmatch(r"\d+(_\d+)*", suffix))
+def _without(names: Iterable[str], taken: Iterable[str]) -> list[str]:
+    excluded = set(taken)
+    return [name for name in names if name not in excluded]
 
 
 def _missing(role: str, names: Sequence[str], options: ReadOptions) -> InputError:
@@ -194,3 +298,8 @@ def _missing(role: str, names: Sequence[str], options: ReadOptions) -> InputErro
         f"The log has no column {wanted!r}.{did_you_mean(wanted, names)} Give --column {role}=NAME, "
         f"with one of: {listed(names) or 'none is left'}."
     )
+
+
+def _check_choice(flag: str, value: str | None, choices: tuple[str, ...]) -> None:
+    if value is not None and value not in choices:
+        raise InputError(f"{flag} is {value!r}. Give {' or '.join(map(repr, choices))}.")

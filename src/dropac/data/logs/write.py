@@ -1,32 +1,37 @@
 """`write_log`: a log as a file with the standard column names."""
 
+import csv
 import os
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import duckdb
+import msgspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 from numpy.typing import NDArray
+from xopen import xopen
 
-from dropac.data.logs.escaping import escape
-from dropac.data.logs.formats import file_format
+from dropac.data.logs.arrays import METADATA_KEY
+from dropac.data.logs.cells import Mask, escape
 from dropac.data.logs.log import Log
-from dropac.data.logs.sql import connect
+from dropac.data.logs.read import file_format
+from dropac.data.logs.roles import next_step_columns
+from dropac.data.logs.table import Declared
 from dropac.errors import InputError
-from dropac.inference.fields import column_key
 
-_COPY_OPTIONS = {"csv": "FORMAT csv, HEADER", "json": "FORMAT json", "parquet": "FORMAT parquet"}
-_COMPRESSION = {".gz": ", COMPRESSION gzip", ".zst": ", COMPRESSION zstd"}
+_BLOCK_ROWS = 4096
 
 
 def check_destination(path: str | os.PathLike[str]) -> Path:
-    """Refuses a path that `write_log` would, so that a caller can ask before it gathers the rows."""
+    """Raises for a path that `write_log` would refuse, so that a caller can ask before it gathers the rows."""
     target = Path(path)
-    if file_format(target) not in _COPY_OPTIONS or target.suffix.lower() in (".bz2", ".xz"):
+    if file_format(target) not in ("csv", "tsv", "json", "parquet"):
         raise InputError(
             f"Cannot write a log named {target.name!r}. End its name with .parquet, or with .csv, .tsv or "
-            ".jsonl, which .gz or .zst may follow."
+            ".jsonl, which .gz, .bz2, .xz or .zst may follow."
         )
     if os.path.lexists(target):
         raise InputError(f"{target} already exists. Remove it, or choose another name.")
@@ -34,75 +39,110 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
 
 
 def write_log(log: Log, path: str | os.PathLike[str]) -> None:
-    """Writes CSV, Parquet or JSON Lines, as the name says. The file appears whole or not at all."""
+    """Writes a log that `read_log` reads back with no options. The file appears whole or not at all.
+
+    Args:
+        log: The log to write.
+        path: A new file, whose name gives the format: .parquet, .csv, .tsv or .jsonl. The text formats may be
+            compressed, as in .csv.gz. Only Parquet keeps action bounds, and the labels that no row uses.
+    """
     target = check_destination(path)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            tempfile.TemporaryDirectory(prefix=".dropac-", dir=target.parent) as folder,
-            connect() as connection,
-        ):
-            draft = Path(folder, "log").resolve()
-            connection.register("log", _columns(log, file_format(target) != "parquet"))
-            connection.execute(f"COPY log TO ? ({_copy_options(target)})", [str(draft)])
+        with tempfile.TemporaryDirectory(prefix=".dropac-", dir=target.parent) as folder:
+            draft = Path(folder, target.name.lower())
+            _write(log, draft)
             # Claims the name, in case another writer took it meanwhile.
             target.touch(exist_ok=False)
             draft.replace(target)
-    except (OSError, duckdb.IOException) as error:
+    except OSError as error:
         raise InputError(f"Cannot write {target}: {error}. Choose another place.") from error
 
 
-def _copy_options(target: Path) -> str:
-    options = _COPY_OPTIONS[str(file_format(target))] + _COMPRESSION.get(target.suffix.lower(), "")
-    is_tsv = target.name.lower().removesuffix(".gz").removesuffix(".zst").endswith(".tsv")
-    return options + (", DELIMITER '\t'" if is_tsv else "")
+def _write(log: Log, path: Path) -> None:
+    table = pa.table(_columns(log))
+    kind = file_format(path)
+    if kind == "parquet":
+        with pa.OSFile(str(path), "wb") as file:
+            metadata = {METADATA_KEY: msgspec.json.encode(_declared(log))}
+            pyarrow.parquet.write_table(table.replace_schema_metadata(metadata), file)
+    elif kind == "json":
+        with xopen(path, "wb", threads=0) as file:
+            for block in table.to_batches(_BLOCK_ROWS):
+                file.write(msgspec.json.Encoder().encode_lines(block.to_pylist()))
+    else:
+        with xopen(path, "wt", encoding="utf-8", newline="", threads=0) as file:
+            csv.writer(file, delimiter="\t" if kind == "tsv" else ",", lineterminator="\n").writerows(_csv_rows(table))
 
 
-def _columns(log: Log, as_text: bool) -> dict[str, NDArray[Any]]:
+def _csv_rows(table: pa.Table) -> Iterator[Sequence[object]]:
+    """Arrow's own writer is not used, because it writes 2.0 as 2, which would read back as a discrete action."""
+    yield table.column_names
+    for block in table.to_batches(_BLOCK_ROWS):
+        columns = (cells.cast(pa.string()) if cells.type == pa.bool_() else cells for cells in block.columns)
+        yield from zip(*(cells.to_pylist() for cells in columns), strict=True)
+
+
+def _declared(log: Log) -> Declared:
+    columns = log.schema.observation_columns
+    return Declared(
+        categories={f"obs_{each.key}": list(map(str, each.categories)) for each in columns if each.categories},
+        action_kind="discrete" if log.discrete else "continuous",
+        action_labels=log.schema.action_labels,
+        action_bounds=_finite_bounds(log),
+    )
+
+
+def _finite_bounds(log: Log) -> tuple[list[float], list[float]] | None:
+    if log.action_bounds is None or not np.isfinite(log.action_bounds).all():
+        return None
+    low, high = log.action_bounds
+    return np.ravel(low).tolist(), np.ravel(high).tolist()
+
+
+def _columns(log: Log) -> dict[str, Any]:
     # A selection may hold an episode twice, and one id for both would merge them.
-    distinct = len(set(log.episode_ids.tolist())) == log.n_episodes
-    ids = _cells(log.episode_ids.tolist()) if distinct else np.arange(log.n_episodes)
+    are_distinct = len(set(log.episode_ids.tolist())) == log.n_episodes
+    ids = _cells(log.episode_ids.tolist()) if are_distinct else np.arange(log.n_episodes)
+    # An unfinished episode is one that has neither flag.
+    unfinished = np.repeat(log.unfinished, log.lengths) if log.unfinished is not None else np.False_
     columns = {
         "episode": np.repeat(ids, log.lengths),
         "step": log.steps,
-        **_observations(log, "obs", log.values, np.ones(len(log), bool), as_text),
+        **_observations(log, "obs", log.values, np.ones(len(log), bool)),
         **_actions(log),
         "reward": log.rewards,
         "terminated": log.terminated,
-        "truncated": log.truncated,
+        "truncated": log.truncated & ~unfinished,
     }
-    if _states_next(log):
-        columns |= _observations(log, "next_obs", log.next_values, log.has_next, as_text)
+    if _needs_next_observations(log):
+        columns |= _observations(log, "next_obs", log.next_values, log.has_next)
     if log.log_propensities is not None:
         columns["action_logp"] = log.log_propensities
-    return {name: np.ascontiguousarray(column) for name, column in columns.items()}
+    return columns
 
 
-def _states_next(log: Log) -> bool:
-    """Whether the next observations say anything that the following rows do not."""
+def _needs_next_observations(log: Log) -> bool:
+    """Returns whether they say anything that the following rows do not, or a feature could be mistaken for one."""
     inner = ~(log.terminated | log.truncated)
     differs = (log.next_values[:-1] != log.values[1:]).any(axis=1)
-    return bool(log.has_next[~inner].any() or (differs & inner[:-1]).any())
+    is_misleading = next_step_columns([f"obs_{column.key}" for column in log.schema.observation_columns])
+    return bool(log.has_next[~inner].any() or (differs & inner[:-1]).any() or is_misleading)
 
 
-def _observations(
-    log: Log, stem: str, source: NDArray[np.floating], given: NDArray[np.bool_], as_text: bool
-) -> dict[str, NDArray[Any]]:
+def _observations(log: Log, stem: str, values: NDArray[np.floating], given: Mask) -> dict[str, pa.Array]:
     columns = {}
-    for name, values in log.schema.cells(source).items():
-        if values.dtype == object:
-            cells = np.where(given, _cells(values.tolist()), np.array(None))
-        else:
-            # Text is parsed as float64, and rounding twice can miss a float32 by one bit.
-            cells = np.where(given, values, np.nan).astype(np.float64 if as_text else source.dtype)
-        columns[f"{stem}_{column_key(name)}"] = cells
+    for column, cells in zip(log.schema.observation_columns, values.T, strict=True):
+        if column.categories is not None:
+            cells = _cells([*map(str, column.categories), ""])[cells.astype(int)]
+        columns[f"{stem}_{column.key}"] = pa.array(cells, mask=~given)
     return columns
 
 
 def _actions(log: Log) -> dict[str, NDArray[Any]]:
     if log.schema.action_labels is not None:
         return {"action": _cells(list(log.schema.action_labels))[log.actions]}
-    # A bare `action` of whole numbers would be read back as discrete.
+    # A bare `action` of whole numbers would read back as discrete.
     names = ["action_0" if name == "action" else name for name in log.schema.action_columns]
     return {f"action_{name.removeprefix('action_')}": cells for name, cells in zip(names, log.actions.T, strict=True)}
 
@@ -110,5 +150,4 @@ def _actions(log: Log) -> dict[str, NDArray[Any]]:
 def _cells(labels: list[Any]) -> NDArray[Any]:
     if all(isinstance(label, int | np.integer) for label in labels):
         return np.array(labels, np.int64)
-    escaped = {label: escape(str(label)) for label in set(labels)}
-    return np.array([escaped[label] for label in labels], dtype=object)
+    return np.array([escape(str(label)) for label in labels], dtype=object)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dropac.data.logs.escaping import escape
+from dropac.data.logs.cells import escape
 from dropac.studies.report import statistics
 from dropac.studies.report.figures import (
     Bar,
