@@ -17,7 +17,7 @@ Options = Mapping[str, Any]
 """Settings by name."""
 
 _LONGEST_WARM_UP = 5000
-KINDS_OF_ACTIONS = ((False, 1), (False, 2), (False, 3), (True, 1))
+_KINDS_OF_ACTIONS = ((False, 1), (False, 2), (False, 3), (True, 1))
 """Whether they are discrete, and their number: each case that has other defaults."""
 # The faster defaults in `dropac.settings` have been measured only for SAC, TD3 and DDPG in an environment.
 _STEADY = {
@@ -127,8 +127,14 @@ class Config(
         given = _checked_options(options)
         config = cls(**_resolved(given, bool(discrete), from_log, actions), given=given)
         if discrete is not None:
-            config._require_applicable(given, discrete, from_log)
+            config.require_applicable(given, discrete, from_log)
         return config
+
+    @classmethod
+    def unused_options(cls, options: Options, discrete: bool) -> list[str]:
+        """Returns the names of those `options` that would have no effect on a run in an environment."""
+        config = cls(**_resolved(_checked_options(options), discrete))
+        return [name for name in config.not_applicable(discrete) if name in options]
 
     @classmethod
     def from_stored(cls, stored: Options) -> "Config":
@@ -151,6 +157,15 @@ class Config(
         run = self.values() | {"discrete": discrete, "from_log": from_log}
         unmet = {name: [scope.words for scope in each.only if not scope.holds(run)] for name, each in SETTINGS.items()}
         return {name: words[0] for name, words in unmet.items() if words}
+
+    def require_applicable(self, options: Options, discrete: bool, from_log: bool = False) -> None:
+        """Refuses any of `options` that has no effect on this run."""
+        for name, where in self.not_applicable(discrete, from_log).items():
+            if options.get(name) not in (None, _ACCEPTED_ANYWHERE.get(name)):
+                raise InputError(
+                    f"{name} has no effect on this run ({self.algo} with {self.target}): "
+                    f"it applies only {where}. Leave it out."
+                )
 
     def differences(self, other: "Config") -> list[str]:
         """Returns the settings that make `other` another run: those that differ, and that resuming cannot change."""
@@ -179,7 +194,7 @@ class Config(
         moved = [name for name in SETTINGS if after[name] != before[name] and name != "reward_inputs"]
         reset = [name for name, setting in SETTINGS.items() if not setting.inherited]
         config = replace(self, **{name: after[name] for name in (*moved, *reset)} | changes, given=given)
-        config._require_applicable(changes, discrete, from_log=False)
+        config.require_applicable(changes, discrete)
         self._require_same_networks(config, changes)
         return config.values() | {"given": config.given}
 
@@ -213,14 +228,6 @@ class Config(
                 f"try {whole_windows(self.batch_size, self.window)}."
             )
 
-    def _require_applicable(self, given: Options, discrete: bool, from_log: bool) -> None:
-        for name, where in self.not_applicable(discrete, from_log).items():
-            if given.get(name) not in (None, _ACCEPTED_ANYWHERE.get(name)):
-                raise InputError(
-                    f"{name} has no effect on this run ({self.algo} with {self.target}): "
-                    f"it applies only {where}. Leave it out."
-                )
-
     def _require_same_networks(self, new: "Config", changes: Options) -> None:
         for name, setting in SETTINGS.items():
             if setting.change_on == "never" and getattr(new, name) != getattr(self, name):
@@ -234,7 +241,7 @@ class Config(
         """For a file that predates `given`: returns the fewest settings that explain its values."""
         explanations = []
         for from_log in (False, True):
-            for discrete, actions in KINDS_OF_ACTIONS if self.algo == "energy" else KINDS_OF_ACTIONS[:-1]:
+            for discrete, actions in _KINDS_OF_ACTIONS if self.algo == "energy" else _KINDS_OF_ACTIONS[:-1]:
                 given = {"algo": self.algo}
                 # Each of the first three changes the defaults of those after it.
                 for names in (["preset"], ["target"], ["window"], stored):

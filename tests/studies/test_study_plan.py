@@ -3,12 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from dropac import config
+from dropac.errors import InputError
 from dropac.studies.execute import duration_in_words, seconds_on_cpu, seconds_on_gpu
-from dropac.studies.naming import folder_names
-from dropac.studies.plan import Plan
-from dropac.studies.spelling import read_assignments
-from dropac.studies.study import Study
-from dropac.studies.tasks import Tasks
+from dropac.studies.plan import Plan, Tasks, folder_names
+from dropac.studies.study import Study, read_assignments
 
 PENDULUM = 'env = "Pendulum-v1"\n'
 TASKS = Tasks()
@@ -76,6 +75,35 @@ def test_a_file_as_people_type_it(cli):
     assert len(runs) == 4 and {(run.job.goal, run.job.final_episodes) for run in runs} == {(1000, 2)}
     assert settings(runs, "seed", "hidden", "target", "eta") == {(7, (8,), "reward-model", None)}
     assert settings(runs, "algo", "noise") == {(a, n) for a in ("sac", "energy") for n in (None, "sign-flip:0.1")}
+
+
+def test_a_setting_goes_to_the_runs_that_it_applies_to(cli):
+    text = PENDULUM + '[grid]\nalgo = ["sac", "td3"]\nexploration_noise = [0.1, 0.3]\n'
+    assert settings(written(text), "algo", "exploration_noise") == {("sac", 0.2), ("td3", 0.1), ("td3", 0.3)}
+    assert len(written(text)) == 3 and len(written(text, "algo=sac")) == 1
+    assert written(PENDULUM + 'algo = "td3"', "policy_tau=1", "action_entropy=-0.5")
+
+
+def test_a_new_default_neither_blocks_a_study_nor_reaches_its_new_seeds(cli, monkeypatch):
+    (first,) = written(PENDULUM + 'target = "peng"\ngamma = 0.9')
+    first.prepare()
+    monkeypatch.setitem(config._BY_TARGET, "peng", {"trace_lambda": 0.1})
+    assert settings(planned("s.toml", "seeds=0,1"), "seed", "trace_lambda") == {(0, 0.7), (1, 0.7)}
+    with pytest.raises(InputError, match=r"trace_lambda is 0\.7, not 0\.1"):
+        planned("s.toml", "trace_lambda=0.1")
+    with pytest.raises(InputError, match=r"gamma is 0\.9, not 0\.99"):
+        written(PENDULUM + 'target = "peng"')
+
+
+def test_a_study_of_an_earlier_release_goes_on(cli):
+    (run,) = written('env = "Pendulum"\ntarget = "td"')
+    run.prepare()
+    file = run.job.folder.path / "config.json"
+    stored = json.loads(file.read_text())
+    assert stored["env"] == "Pendulum-v1"
+    stored |= {"env": "Pendulum", "format_version": 2, "exploration_noise": 0.3}
+    file.write_text(json.dumps({name: stored[name] for name in stored.keys() - {"given", "reward_unit"}}))
+    assert settings(planned("s.toml", "seeds=0,1"), "reward_unit") == {(1.0,)}
 
 
 def test_values_after_set():
@@ -146,6 +174,13 @@ def test_the_estimate_follows_the_work(cli):
             PENDULUM + "".join(f"{n} = {[*range(1, 1001)]}\n" for n in ("n_envs", "window", "rounds")),
             "",
             "the limit is",
+        ),
+        (PENDULUM + "exploration_noise = 0.3", "--steps 5", "exploration_noise has no effect"),
+        (PENDULUM, "--set algo=sac,td3 rounds=8", "rounds has no effect"),
+        (
+            PENDULUM + '[[variant]]\nname = "a"\neta = 0\n[[variant]]\nname = "b"\ntarget = "td"\neta = 0',
+            "",
+            "variant b: eta has no effect",
         ),
         (PENDULUM, "--set gamma", "NAME=VALUE"),
         (PENDULUM, "--steps 0", "steps must be 1 or more"),

@@ -1,24 +1,27 @@
 """`dropac study`."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
 from dropac.cli.options import Switch
-from dropac.cli.output import print_result, say
-from dropac.cli.study_words import plan_in_words, result_in_words
+from dropac.cli.output import print_result, say, table
 from dropac.errors import InputError, TrainingError, fault_in_words
-from dropac.studies import study as files
-from dropac.studies.naming import safe
-from dropac.studies.spelling import read_assignments
+from dropac.settings import Device
+from dropac.studies import study as study_file
 
 if TYPE_CHECKING:
     from dropac.executors.executor import Executor
+    from dropac.runs.jobs import Outcome
     from dropac.studies.plan import Plan, Run
+
+_Described = dict[str, Any]
+"""A study or a run, as `--json` prints it."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Study:
         default_factory=list
     )
     """Change or narrow the study, as in: --set env=Hopper-v5,Walker2d-v5 hidden=128,128"""
-    device: Literal["auto", "cpu", "cuda"] | None = None
+    device: Device | None = None
     """Where the updates run."""
     plan: Switch = False
     """Print the plan and stop."""
@@ -49,55 +52,60 @@ class Study:
     """Print the result as one JSON object."""
 
     def run(self, arguments: list[str]) -> None:
-        plans = self._plans()
+        plans = self._plans(self._read_studies())
         pending = [run for plan in plans for run in plan.runs if run.state != "finished"]
 
         from dropac.studies.execute import estimate_seconds, open_executor
 
         with open_executor(pending, self.ray) if pending else nullcontext() as executor:
-            place = executor and executor.description
             seconds = estimate_seconds(pending, executor) if executor else 0
-            result = {"place": place, "estimated_seconds": round(seconds)}
+            result = {"place": executor and executor.description, "estimated_seconds": round(seconds)}
+            words = [*map(_plan_in_words, plans), _work_in_words(pending, executor, seconds)]
             if self.plan:
-                studies = [_described(plan, {}) for plan in plans]
-                print_result(result | {"studies": studies}, plan_in_words(plans, place, seconds), self.json)
+                print_result(result | {"studies": [_describe_study(plan, {}) for plan in plans]}, words, self.json)
                 return
-            say("\n".join(plan_in_words(plans, place, seconds)))
-            outcomes = _outcomes(pending, executor) if executor else {}
-        studies = [_described(plan, outcomes) for plan in plans]
+            say("\n".join(words))
+            outcomes = _train(pending, executor) if executor else {}
+        self._conclude(result, [_describe_study(plan, outcomes) for plan in plans], len(pending))
+
+    def _read_studies(self) -> list[study_file.Study]:
+        if not self.studies:
+            raise InputError("Name a study: dropac study quick, or dropac study FILE.toml")
+        flags = {"steps": self.steps, "seeds": self.seeds and list(self.seeds), "device": self.device}
+        overrides = study_file.read_assignments([pair for pairs in self.set for pair in pairs])
+        overrides |= {name: value for name, value in flags.items() if value is not None}
+        return [study_file.Study.read(source, overrides) for source in self.studies]
+
+    def _plans(self, studies: Sequence[study_file.Study]) -> "list[Plan]":
+        from dropac.studies.plan import Plan, Tasks, path_part, shard_of
+
+        if self.out is None:
+            folders = [Path(study.out or Path("runs", path_part(study.name))) for study in studies]
+        else:
+            folders = [self.out if len(studies) == 1 else self.out / path_part(study.name) for study in studies]
+        for folder, uses in Counter(folders).items():
+            if uses > 1:
+                raise InputError(f"Two of these studies would share {folder}. Rename one, or run them apart.")
+        tasks = Tasks()
+        plans = [Plan.of(study, folder, tasks) for study, folder in zip(studies, folders, strict=True)]
+        return plans if self.shard is None else shard_of(plans, self.shard)
+
+    def _conclude(self, result: _Described, studies: list[_Described], attempted: int) -> None:
+        """Writes the reports and prints the result. Raises afterwards if any run failed."""
         failed = [run for study in studies for run in study["runs"] if run["state"] == "failed"]
         for run in failed:
             say(f"Failed: {run['path']}: {run['error']}")
         for study in [] if self.shard else studies:
-            study["report"] = _report(study)
-        print_result(result | {"studies": studies}, result_in_words(studies, bool(self.shard)), self.json)
+            study["report"] = _write_report(study)
+        words = [line for study in studies for line in _result_in_words(study)]
+        if self.shard:
+            words.append("For the report, once every shard is done, give the command again without --shard.")
+        print_result(result | {"studies": studies}, words, self.json)
         if failed:
-            raise TrainingError(f"{len(failed)} of {len(pending)} runs failed. The same command tries them again.")
-
-    def _plans(self) -> "list[Plan]":
-        flags = {"steps": self.steps, "seeds": self.seeds and list(self.seeds), "device": self.device}
-        overrides = read_assignments([pair for pairs in self.set for pair in pairs])
-        overrides |= {name: value for name, value in flags.items() if value is not None}
-        studies = [files.Study.read(source, overrides) for source in self.studies]
-        folders = [self._folder(study) for study in studies]
-        if not studies:
-            raise InputError("Name a study: dropac study quick, or dropac study FILE.toml")
-        for folder in (folder for folder, uses in Counter(folders).items() if uses > 1):
-            raise InputError(f"Two of these studies would share {folder}. Rename one, or run them apart.")
-
-        from dropac.studies.plan import Plan, Shard
-        from dropac.studies.tasks import Tasks
-
-        shard, tasks = Shard.read("1/1" if self.shard is None else self.shard), Tasks()
-        return shard.of([Plan.of(study, folder, tasks) for study, folder in zip(studies, folders, strict=True)])
-
-    def _folder(self, study: files.Study) -> Path:
-        if self.out is None:
-            return Path(study.out or Path("runs", safe(study.name)))
-        return self.out if len(self.studies) == 1 else self.out / safe(study.name)
+            raise TrainingError(f"{len(failed)} of {attempted} runs failed. The same command tries them again.")
 
 
-def _outcomes(runs: "list[Run]", executor: "Executor") -> dict[Path, Any]:
+def _train(runs: "list[Run]", executor: "Executor") -> "dict[Path, Outcome]":
     from dropac.studies.execute import execute
 
     try:
@@ -107,13 +115,22 @@ def _outcomes(runs: "list[Run]", executor: "Executor") -> dict[Path, Any]:
         raise
 
 
-def _described(plan: "Plan", outcomes: dict[Path, Any]) -> dict[str, Any]:
+def _write_report(study: _Described) -> str | None:
+    from dropac.studies.report import write_report
+
+    if not any(run["state"] == "finished" for run in study["runs"]):
+        return None
+    # Failed runs are included, so that the report can warn that their method looks too good.
+    return str(write_report([run["path"] for run in study["runs"]], Path(study["out"], "report"), study["title"]))
+
+
+def _describe_study(plan: "Plan", outcomes: "dict[Path, Outcome]") -> _Described:
     study = plan.study
     described = {"name": study.name, "title": study.title, "out": str(plan.out), "steps": study.steps}
-    return described | {"report": None, "runs": [_run_described(run, outcomes) for run in plan.runs]}
+    return described | {"report": None, "runs": [_describe_run(run, outcomes) for run in plan.runs]}
 
 
-def _run_described(run: "Run", outcomes: dict[Path, Any]) -> dict[str, Any]:
+def _describe_run(run: "Run", outcomes: "dict[Path, Outcome]") -> _Described:
     path = run.job.folder.path
     described = {"path": str(path), "env": run.manifest.env, "seed": run.manifest.config.seed}
     outcome = outcomes.get(path, run.summary)
@@ -124,10 +141,35 @@ def _run_described(run: "Run", outcomes: dict[Path, Any]) -> dict[str, Any]:
     return described | {"state": run.state, "steps": run.steps_done}
 
 
-def _report(study: dict[str, Any]) -> str | None:
-    from dropac.studies.report import write_report
+def _plan_in_words(plan: "Plan") -> str:
+    from dropac.studies.plan import label_of
 
-    if not any(run["state"] == "finished" for run in study["runs"]):
-        return None
-    # Failed runs too: the report says that the others then flatter their method.
-    return str(write_report([Path(run["path"]) for run in study["runs"]], Path(study["out"], "report"), study["title"]))
+    study = plan.study
+    axes: dict[str, Any] = {"env": [study.settings["env"]]} if "env" in study.settings else {}
+    axes |= study.grid | ({"variant": study.variants} if study.variants else {}) | {"seeds": study.seeds}
+    rows = [(f"  {name}", ", ".join(dict.fromkeys(map(label_of, values)))) for name, values in axes.items()]
+    states = Counter(run.state for run in plan.runs)
+    lines = [
+        f"{study.title}: {len(plan.runs):,} runs of {study.steps:,} steps, in {plan.out}",
+        table(rows, numbers_from=None),
+        f"  {states['finished']:,} finished, {states['started']:,} to resume, {states['new']:,} to start.",
+    ]
+    if longer := [run for run in plan.runs if run.steps_done > study.steps + run.manifest.config.n_envs]:
+        lines.append(f"  {len(longer):,} have already gone past {study.steps:,} steps, and are not shortened.")
+    return "\n".join(lines)
+
+
+def _work_in_words(pending: "Sequence[Run]", executor: "Executor | None", seconds: float) -> str:
+    from dropac.studies.execute import duration_in_words
+
+    if executor is None:
+        return "Nothing is left to train."
+    steps = sum(run.steps_left for run in pending)
+    return f"{steps:,} steps to train {executor.description}. A rough estimate: {duration_in_words(seconds)}."
+
+
+def _result_in_words(study: _Described) -> Iterator[str]:
+    finished = sum(run["state"] == "finished" for run in study["runs"])
+    yield f"{study['title']}: {finished} of {len(study['runs'])} runs are finished, in {study['out']}"
+    if study["report"]:
+        yield f"Report: {study['report']}"

@@ -2,33 +2,41 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+import tomllib
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dropac.checks import Count, Whole, checked
 from dropac.errors import InputError, did_you_mean
-from dropac.settings import SETTINGS
-from dropac.studies.spelling import LISTS, plain_value, read_toml, with_plain_names
+from dropac.settings import TYPES
 
 BUILT_IN = Path(__file__).parent / "builtin"
 MOST_RUNS = 10_000
 
-_OWN: dict[str, Any] = {"title": str, "out": str, "steps": Count, "final_episodes": Count}
-_SETTINGS = {"env", "eval_env", *SETTINGS} - {"seed"}
-_KNOWN = {*_OWN, *_SETTINGS, "seeds", "grid", "variant"}
+_STUDY_KEYS: dict[str, Any] = {"title": str, "out": str, "steps": Count, "final_episodes": Count}
+_RUN_KEYS = {name: kind for name, kind in TYPES.items() if name != "seed"} | {"env": str, "eval_env": str | None}
+_ALL_KEYS = {*_STUDY_KEYS, *_RUN_KEYS, "seed", "seeds", "grid", "variant"}
+_LISTS = {name for name, kind in _RUN_KEYS.items() if typing.get_origin(kind) is tuple}
+"""The settings of which one value is itself a list."""
 
 
 class Combination(NamedTuple):
+    """One point of the grid with one variant. It is run once for each seed."""
+
     options: dict[str, Any]
-    """Every setting that the study gives it, with `env`."""
-    marks: dict[str, Any]
+    """Every setting that the study gives it, and `env`."""
+    labels: dict[str, Any]
     """What sets it apart: its environment, its variant's name and its values from the grid."""
 
 
 @dataclass(frozen=True)
 class Study:
+    """A study's file, with the command line's changes. Values are checked when its runs are planned."""
+
     name: str
     title: str
     out: str | None = None
@@ -38,52 +46,54 @@ class Study:
     settings: dict[str, Any] = field(default_factory=dict)
     grid: dict[str, list[Any]] = field(default_factory=dict)
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
+    overridden: frozenset[str] = frozenset()
+    """The keys that the command line changed."""
 
     @classmethod
     def read(cls, source: str, overrides: Mapping[str, Any]) -> "Study":
-        """`source` is a built-in study's name or a TOML file."""
-        path = _found(source)
+        """Returns the built-in study or TOML file that `source` names, with `overrides` applied."""
+        path = _find_file(source)
         table = read_toml(path)
         try:
             study = _from_table(path.stem, table)
         except InputError as error:
             raise InputError(f"In {source}: {error}") from error
         for name, value in overrides.items():
-            study = study._only(_listed(name, value)) if name == "variant" else study._with(name, value)
-        study._require_whole()
-        return study
+            study = study._with_variants(_as_list(name, value)) if name == "variant" else study._with(name, value)
+        study._require_runnable()
+        return replace(study, overridden=frozenset(overrides))
 
     def combinations(self) -> Iterator[Combination]:
         for values in itertools.product(*self.grid.values()):
             point = dict(zip(self.grid, values, strict=True))
-            for name, own in self.variants.items() or [("", {})]:
-                options = self.settings | own | point
+            for name, variant in self.variants.items() or [("", {})]:
+                options = self.settings | variant | point
                 yield Combination(options, {"env": options["env"]} | point | ({"variant": name} if name else {}))
 
     def _with(self, name: str, value: Any, in_grid: bool = False) -> "Study":
-        """A name stays in the grid when it is narrowed to one value, so that its runs keep their folders."""
+        """Returns the study with one key set. A key stays in the grid with one value, so that runs keep their folders."""
         if name in ("seed", "seeds"):
             return replace(self, seeds=_seeds(name, value))
-        if name in _OWN and not in_grid:
-            return replace(self, **{name: checked(name, value, _OWN[name])})
-        _require_setting(name, "[grid]")
-        if any(name in own for own in self.variants.values()):
+        if name in _STUDY_KEYS and not in_grid:
+            return replace(self, **{name: checked(name, value, _STUDY_KEYS[name])})
+        _require_run_key(name, "[grid]")
+        if any(name in variant for variant in self.variants.values()):
             raise InputError(
                 f"{name} is set by a variant, so it cannot also be in [grid] or --set. "
                 "Give it in one place, or choose variants with --set variant=NAME."
             )
         if not (in_grid or name in self.grid or _is_several(name, value)):
-            return replace(self, settings=self.settings | {name: plain_value(name, value)})
-        values = value if _is_several(name, value) else [value]
-        return replace(self, grid=self.grid | {name: [plain_value(name, item) for item in _listed(name, values)]})
+            return replace(self, settings=self.settings | {name: _normalised(name, value)})
+        values = _as_list(name, value) if _is_several(name, value) else [value]
+        return replace(self, grid=self.grid | {name: [_normalised(name, each) for each in values]})
 
-    def _only(self, names: list[Any]) -> "Study":
+    def _with_variants(self, names: list[Any]) -> "Study":
         for name in {*map(str, names)} - self.variants.keys():
             raise InputError(f"{self.name} has no variant {name!r}. It has: {', '.join(self.variants) or 'none'}.")
         return replace(self, variants={str(name): self.variants[str(name)] for name in names})
 
-    def _require_whole(self) -> None:
-        if not all("env" in self.settings | self.grid | own for own in self.variants.values() or [{}]):
+    def _require_runnable(self) -> None:
+        if not all("env" in self.settings | self.grid | variant for variant in self.variants.values() or [{}]):
             raise InputError(f'The study {self.name} names no environment. Add one, such as env = "Pendulum-v1".')
         runs = math.prod(map(len, self.grid.values())) * max(len(self.variants), 1) * len(self.seeds)
         if runs > MOST_RUNS:
@@ -92,7 +102,70 @@ class Study:
             )
 
 
-def _found(source: str) -> Path:
+def read_toml(path: Path) -> dict[str, Any]:
+    """Returns a TOML file's table, with its keys in lower case and with underscores."""
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}.") from error
+    return _with_normal_keys(table, str(path))
+
+
+def read_assignments(pairs: Sequence[str]) -> dict[str, Any]:
+    """Returns NAME=VALUE pairs as a dict. A value is TOML, whose quotes and brackets may be left out: algo=sac,td3."""
+    values = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise InputError(
+                f"Write each of --set as NAME=VALUE, not {pair!r}. Separate several values by commas: algo=sac,td3"
+            )
+        values[name.strip()] = _parse_value(text.strip())
+    return _with_normal_keys(values, "--set")
+
+
+def _parse_value(text: str) -> Any:
+    with suppress(ValueError):
+        return tomllib.loads(f"value = {text.lower() if text.lower() in ('true', 'false') else text}")["value"]
+    if "," in text or text.startswith("["):
+        return [_parse_value(item.strip()) for item in text.strip("[]").split(",") if item.strip()]
+    with suppress(ValueError):
+        return float(text)
+    return text
+
+
+def _with_normal_keys(table: Mapping[str, Any], where: str) -> dict[str, Any]:
+    options = {name.lower().replace("-", "_"): value for name, value in table.items()}
+    if len(options) < len(table):
+        raise InputError(f"{where} gives one option twice, in different spellings. Keep one.")
+    return options
+
+
+def _normalised(name: str, value: Any) -> Any:
+    """Returns the one spelling of a value, so that the same run always gets the same folder."""
+    kind = _RUN_KEYS[name]
+    if name == "noise":
+        return _normalised_noise(str(value))
+    if name in _LISTS and not isinstance(value, list):
+        return [value]
+    if not isinstance(value, str):
+        return value
+    if type(None) in typing.get_args(kind) and value.strip().lower() == "none":
+        return None
+    return value.strip().lower().replace("_", "-") if typing.get_origin(kind) is Literal else value.strip()
+
+
+def _normalised_noise(text: str) -> str | None:
+    # It imports Gymnasium, which `dropac --help` must not wait for.
+    from dropac.envs.noise import Noise
+
+    if text.strip().lower() in ("none", "0"):
+        return None
+    noise = Noise.parse(text)
+    return None if noise.kind == "gaussian" and not any(noise.levels) else str(noise)
+
+
+def _find_file(source: str) -> Path:
     built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
     if source.lower() in built_in:
         return built_in[source.lower()]
@@ -105,55 +178,60 @@ def _found(source: str) -> Path:
 
 
 def _from_table(name: str, table: dict[str, Any]) -> Study:
-    grid = with_plain_names(checked("grid", table.pop("grid", {}), dict), "[grid]")
-    variants = _variants(
-        [entry for key in ("variant", "variants") if key in table for entry in _listed(key, table.pop(key))]
-    )
-    for key in table.keys() & grid.keys():
-        raise InputError(f"{key} is given both above [grid] and in it. Keep one.")
-    if len({"seed", "seeds"} & (table.keys() | grid.keys())) > 1:
-        raise InputError("seed and seeds are both given. Keep one.")
+    grid = _with_normal_keys(checked("grid", table.pop("grid", {}), dict), "[grid]")
+    entries = [entry for key in ("variant", "variants") if key in table for entry in _as_list(key, table.pop(key))]
+    variants = _read_variants(entries)
+    _require_each_once(table, grid, variants)
     study = Study(name, title=name)
     for key, value in table.items():
         study = study._with(key, value)
     for key, value in grid.items():
-        if key in LISTS and isinstance(value, list) and len(value) > 1 and not _is_several(key, value):
+        if key in _LISTS and isinstance(value, list) and len(value) > 1 and not _is_several(key, value):
             raise InputError(f"Each {key} in [grid] is itself a list. Write {[value]} or {[[v] for v in value]}.")
         study = study._with(key, value, in_grid=True)
-    for key in study.grid.keys() & {key for own in variants.values() for key in own}:
-        raise InputError(f"{key} is both in the grid and set by a variant. Keep one.")
     return replace(study, variants=variants)
 
 
-def _variants(entries: list[Any]) -> dict[str, dict[str, Any]]:
+def _require_each_once(top: dict[str, Any], grid: dict[str, Any], variants: dict[str, dict[str, Any]]) -> None:
+    for key in top.keys() & grid.keys():
+        raise InputError(f"{key} is given both above [grid] and in it. Keep one.")
+    if {"seed", "seeds"} <= {*top, *grid}:
+        raise InputError("seed and seeds are both given. Keep one.")
+    for key in (key for variant in variants.values() for key in variant):
+        if key in grid or _is_several(key, top.get(key)):
+            raise InputError(f"{key} is both in the grid and set by a variant. Keep one.")
+
+
+def _read_variants(entries: list[Any]) -> dict[str, dict[str, Any]]:
     variants: dict[str, dict[str, Any]] = {}
     for entry in entries:
-        own = with_plain_names(checked("Each [[variant]]", entry, dict), "A variant")
-        name = str(own.pop("name", "")).strip()
+        variant = _with_normal_keys(checked("Each [[variant]]", entry, dict), "A variant")
+        name = str(variant.pop("name", "")).strip()
         if not name or name in variants:
             raise InputError('Each [[variant]] needs a name of its own, such as name = "short traces".')
-        for key, value in own.items():
-            _require_setting(key, "a variant")
+        for key, value in variant.items():
+            _require_run_key(key, "a variant")
             if _is_several(key, value):
                 raise InputError(f"The variant {name!r} lists several of {key}. Give one, or move them to [grid].")
-        variants[name] = {key: plain_value(key, value) for key, value in own.items()}
+        variants[name] = {key: _normalised(key, value) for key, value in variant.items()}
     return variants
 
 
-def _require_setting(name: str, place: str) -> None:
+def _require_run_key(name: str, where: str) -> None:
     if name == "data":
         raise InputError("A study learns in environments. To learn from a log: dropac train --data LOG --seeds 0 1 2")
-    if name in _KNOWN | {"seed"} and name not in _SETTINGS:
-        raise InputError(f"{name} belongs to the whole study, not to {place}. Move it above the file's first table.")
-    if name not in _SETTINGS:
-        raise InputError(f"Unknown option {name!r}.{did_you_mean(name, _KNOWN)}")
+    if name not in _ALL_KEYS:
+        raise InputError(f"Unknown option {name!r}.{did_you_mean(name, _ALL_KEYS)}")
+    if name not in _RUN_KEYS:
+        raise InputError(f"{name} belongs to the whole study, not to {where}. Move it above the file's first table.")
 
 
 def _is_several(name: str, value: Any) -> bool:
-    return isinstance(value, list) and (name not in LISTS or any(isinstance(item, list) for item in value))
+    """Returns whether `value` lists values of the setting, rather than being one."""
+    return isinstance(value, list) and (name not in _LISTS or any(isinstance(item, list) for item in value))
 
 
-def _listed(name: str, value: Any) -> list[Any]:
+def _as_list(name: str, value: Any) -> list[Any]:
     if value == []:
         raise InputError(f"{name} lists no values. Give one or more.")
     return value if isinstance(value, list) else [value]
@@ -162,7 +240,7 @@ def _listed(name: str, value: Any) -> list[Any]:
 def _seeds(name: str, value: Any) -> tuple[int, ...]:
     if name == "seeds" and value and isinstance(value, int):
         raise InputError(f"seeds = {value} could be a count or one seed. List them, as in seeds = [0, 1, 2].")
-    seeds = checked("seeds", _listed(name, value), tuple[Whole, ...])
+    seeds = checked("seeds", _as_list(name, value), tuple[Whole, ...])
     if len(set(seeds)) < len(seeds):
         raise InputError("Each seed may be given once only.")
     return seeds
