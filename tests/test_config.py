@@ -92,6 +92,13 @@ def test_absurd_sizes_are_refused(options):
         Config.from_options(options)
 
 
+def test_sizes_that_together_exceed_the_memory_are_refused(monkeypatch):
+    monkeypatch.setattr("dropac.resources.available_memory", lambda: 10**9)
+    assert online(hidden=(2048, 2048)) and online(batch_size=2**16)
+    with pytest.raises(dropac.DropacError, match=r"needs over 6\.6 GB"):
+        online(hidden=(2048, 2048), batch_size=2**16)
+
+
 def test_a_new_target_brings_its_defaults_to_a_loaded_policy():
     saved = online(target="dr-separate", model_lr_scale=3, device="cpu", schedule="linear:10")
     config = Config.from_options(saved.reloaded_with({"target": "reward-model"}), False)

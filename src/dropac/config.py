@@ -1,6 +1,7 @@
 """A run's settings: what the user gave, on top of the defaults of the algorithm, preset, target and kind of data."""
 
 import copy
+import itertools
 import json
 import math
 from collections.abc import Hashable, Mapping
@@ -128,6 +129,7 @@ class Config(
         config = cls(**_resolved(given, bool(discrete), from_log, actions), given=given)
         if discrete is not None:
             config.require_applicable(given, discrete, from_log)
+            config._require_memory()
         return config
 
     @classmethod
@@ -226,6 +228,20 @@ class Config(
             raise InputError(
                 f"batch_size ({self.batch_size}) must be a multiple of window ({self.window}): "
                 f"try {whole_windows(self.batch_size, self.window)}."
+            )
+
+    def _require_memory(self) -> None:
+        """Refuses sizes that are each within their limit, but that together cannot fit."""
+        # Imported here, because loading a policy must not need psutil.
+        from dropac.resources import available_memory
+
+        # A lower bound: each weight has a gradient and two moments, and each activation has a gradient.
+        weights = sum(inputs * outputs for inputs, outputs in itertools.pairwise(self.hidden))
+        needed = 4 * (1 + self.n_critics) * (4 * weights + 2 * self.batch_size * sum(self.hidden))
+        if needed > (available := available_memory()):
+            raise InputError(
+                f"hidden {list(self.hidden)} with batch_size {self.batch_size:,} and n_critics {self.n_critics} needs "
+                f"over {needed / 1e9:,.1f} GB of memory, but only {available / 1e9:,.1f} GB is free. Give smaller sizes."
             )
 
     def _require_same_networks(self, new: "Config", changes: Options) -> None:

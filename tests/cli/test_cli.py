@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -90,6 +91,8 @@ def test_discrete_actions_choose_the_energy_policy(cli):
         ("train Pendulum-v1 --gamma 1.5", "gamma must be between 0 and 1"),
         ("train Pendulum-v1 --gamma nan", "gamma must be between 0 and 1"),
         ("train Pendulum-v1 --noise loud", "Unknown noise"),
+        ("train Pendulum-v1 --exploration-noise 0.9", "exploration_noise has no effect"),
+        ("train Pendulum-v1 --hidden 100000 100000", "would not fit"),
         ("train Pendulum-v1 --seeds 1 1", "once only"),
         ("train Pendulum-v1 --window 3 --batch-size 128", "multiple of window"),
         ("train Pendulum-v1 --schedule steps", "linear:UPDATES"),
@@ -168,6 +171,12 @@ def test_a_closed_pipe_is_silent(cli, line):
     process = cli.start(line)
     process.stdout.close()
     assert process.stderr.read() == "" and process.wait() == 141
+
+
+def test_train_help_opens_with_the_ten_everyday_options(cli):
+    first_section = cli.start("train --help").communicate()[0].split("setup options")[0]
+    flags = "--help --data --steps --seed --out --json --algo --target --preset --noise --gamma"
+    assert re.findall(r"^\W+(?:-h, )?(--[a-z-]+)", first_section, re.MULTILINE) == flags.split()
 
 
 def test_help_suits_any_encoding(cli):

@@ -18,6 +18,7 @@ from dropac.cli.report import Report
 from dropac.cli.study import Study
 from dropac.cli.train import Resume, Train
 from dropac.errors import DropacError
+from dropac.runs.signals import stop_on_signals
 
 Command = Train | Resume | Evaluate | Export | Collect | Ope | Diagnose | Study | Report
 
@@ -38,7 +39,7 @@ def main(arguments: list[str] | None = None) -> None:
                 print(f"dropac {__version__}")
                 return
             command = _parsed(arguments or ["--help"])
-        with warnings.catch_warnings(), results_only(owns_process):
+        with stop_on_signals(), warnings.catch_warnings(), results_only(owns_process):
             show_warnings_plainly()
             command.run(arguments)
     except (DropacError, OSError) as error:

@@ -1,7 +1,6 @@
 """What commands print. Results go to standard output, and everything else to standard error."""
 
 import io
-import json
 import os
 import sys
 import warnings
@@ -60,10 +59,9 @@ def exit_if_pipe_closes(stream: TextIO) -> Iterator[None]:
 
 def print_result(result: dict[str, Any], words: Sequence[str | None], as_json: bool) -> None:
     """Prints `result` as strict JSON, with null for NaN and infinity, or else the lines of `words` that have text."""
-    if as_json:
-        text = json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None))
-    else:
-        text = "\n".join(filter(None, words))
+    from dropac.runs.folder import strict_json
+
+    text = strict_json(result) if as_json else "\n".join(filter(None, words))
     stream = _result_streams[0] if _result_streams else sys.stdout
     with exit_if_pipe_closes(stream):
         print(text, file=stream)

@@ -25,7 +25,7 @@ from dropac.inference.spaces import Spaces
 from dropac.learner.learner import Learner
 from dropac.runs.folder import Manifest, RunFolder
 from dropac.runs.jobs import Job, Summary
-from dropac.runs.session import UserObjects
+from dropac.runs.run import UserObjects
 from dropac.runs.sinks import require_tensorboard
 from dropac.studies.study import Combination, Study
 
@@ -82,11 +82,8 @@ class Run:
 
     def prepare(self) -> None:
         """Makes the run's folder, unless it holds the run already."""
-        folder = self.job.folder
-        if not folder.path.exists():
-            folder.create(self.manifest)
-        elif _is_blank(folder):
-            folder.write_manifest(self.manifest)
+        if _is_blank(self.job.folder):
+            self.job.folder.create(self.manifest)
 
 
 @dataclass(frozen=True)
@@ -237,14 +234,20 @@ def _runs(study: Study, parent: Path, experiment: _Experiment) -> list[Run]:
     config = replace(repeated, **{name: getattr(planned, name) for name in _MAY_CHANGE}, given=planned.given)
     runs = []
     for seed in study.seeds:
-        folder = RunFolder(parent / f"seed-{seed}")
+        folder = RunFolder.of_seed(parent, seed)
         manifest = replace(experiment.manifest, config=replace(config, seed=seed))
         runs.append(_run(study, folder, manifest, stored.get(folder.path), experiment.task))
     return runs
 
 
 def _run(study: Study, folder: RunFolder, planned: Manifest, stored: Manifest | None, task: Task) -> Run:
-    job = Job(folder, study.steps, UserObjects(planned.env, planned.eval_env), final_episodes=study.final_episodes, curve=False)
+    job = Job(
+        folder,
+        study.steps,
+        UserObjects(planned.env, planned.eval_env),
+        final_episodes=study.final_episodes,
+        curve=False,
+    )
     if stored is None:
         return Run(job, planned, task)
     if stored.config.seed != planned.config.seed:

@@ -71,7 +71,7 @@ class Study:
                 yield Combination(options, {"env": options["env"]} | point | ({"variant": name} if name else {}))
 
     def _with(self, name: str, value: Any, in_grid: bool = False) -> "Study":
-        """Returns the study with one key set. A key stays in the grid with one value, so that runs keep their folders."""
+        """Returns the study with one key set. A narrowed key stays in the grid, so that runs keep their folders."""
         if name in ("seed", "seeds"):
             return replace(self, seeds=_seeds(name, value))
         if name in _STUDY_KEYS and not in_grid:

@@ -144,7 +144,7 @@ def _methods_by_settings(manifests: Mapping[Run, Manifest]) -> tuple[dict[Run, M
 
 
 def _given_names(peers: Mapping[Run, Manifest], words: _Words) -> dict[Run, set[str]]:
-    """Giving a default's value changes nothing, so a name counts only if all runs with the same values were given it."""
+    """Giving a default changes nothing, so a name counts only if all runs with the same values were given it."""
     names = {}
     for alike in grouped(peers, lambda run: tuple(words[run].items())).values():
         given = set.intersection(*({*peers[run].config.given} for run in alike))
