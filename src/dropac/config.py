@@ -241,7 +241,7 @@ class Config(
         if needed > (available := available_memory()):
             raise InputError(
                 f"hidden {list(self.hidden)} with batch_size {self.batch_size:,} and n_critics {self.n_critics} needs "
-                f"over {needed / 1e9:,.1f} GB of memory, but only {available / 1e9:,.1f} GB is free. Give smaller sizes."
+                f"over {needed / 1e9:,.1f} GB of memory, but only {available / 1e9:,.1f} GB is free. Reduce them."
             )
 
     def _require_same_networks(self, new: "Config", changes: Options) -> None:
