@@ -102,7 +102,7 @@ class Environment:
     env_kwargs: dict[str, Any] = field(
         default_factory=dict, metadata={"setting": Setting("Arguments for the environment's constructor.")}
     )
-    n_envs: Count = _setting(1, "Copies of the environment that feed the learner.", limit=2**14)
+    n_envs: Count = _setting(1, "Copies of the environment that feed the learner.", limit=10_000)
 
 
 @dataclass(frozen=True, kw_only=True)
