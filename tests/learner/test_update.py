@@ -8,11 +8,11 @@ import pytest
 
 from dropac.config import Config
 from dropac.data.replay import RowLayout, Rows
-from dropac.inference.network import Encoder
-from dropac.learner.learner import Learner
-from dropac.learner.state import RunningStats
-from dropac.learner.targets import TARGETS, Terms, ValueModelTerms
-from dropac.learner.update import Minibatch, update
+from dropac.inference.encoder import Encoder
+from dropac.learner.learner import TARGETS, Learner
+from dropac.learner.state import Minibatch, RunningStats
+from dropac.learner.targets import Terms, ValueModelTerms
+from dropac.learner.update import update
 
 WINDOW, WINDOWS, RATE, TAU = 3, 4, 2e-3, 0.02
 
@@ -72,17 +72,17 @@ def test_one_update_matches_numpy():
     drift = partial(jax.tree.map, lambda x: x + rng.normal(0, 0.1, x.shape).astype(np.float32))
     state = state._replace(
         critics=state.critics._replace(target_params=drift(state.critics.target_params)),
-        reward_model=state.reward_model._replace(target_params=drift(state.reward_model.target_params)),
+        models={name: each._replace(target_params=drift(each.target_params)) for name, each in state.models.items()},
     )
     packed, model_packed = rng.normal(size=(2, n, layout.width)).astype(np.float32)
     rows, model_rows = layout.unpack(packed), layout.unpack(model_packed)
     rows.terminated[:], rows.continues[:] = np.arange(n) == 1, ~np.isin(np.arange(n), [1, 6])
     noise = rng.normal(size=(2, n, 2)).astype(np.float32)
-    scales = RunningStats(
+    stats = RunningStats(
         Encoder.standardising(np.full(3, 0.5), np.full(3, 2.0)), *np.float32([0.3, 1.5, 2.0, 0.25, 50])
     )
     draws = Minibatch(packed[None], noise[None], model_packed[None])
-    new, metrics = jax.jit(partial(update, learner))(scales, state, draws)
+    new, metrics = jax.jit(partial(update, learner))(stats, state, draws)
 
     old = jax.tree.map(lambda x: np.array(x, np.float64), state)
     actor, critics, alpha = old.actor.params, old.critics.params, 0.1
@@ -94,7 +94,7 @@ def test_one_update_matches_numpy():
         return 0.3 + 1.5 * mlp(model, np.hstack([*inputs(r), r.terminated[:, None]]))[:, 0]
 
     s, a, next_s = inputs(rows)
-    r_hat = predicted(old.reward_model.target_params, rows)
+    r_hat = predicted(old.models["reward"].target_params, rows)
     reward = (r_hat + 0.25 * (rows.reward - r_hat)) / 2.0
     next_a, next_log_pi = sample(actor, next_s, noise[1])
     v_hat = q_of(old.critics.target_params, next_s, next_a).min(0) - alpha * next_log_pi
@@ -110,7 +110,7 @@ def test_one_update_matches_numpy():
         return ((q_of(critics, s, a) - returns) ** 2).mean()
 
     def model_loss():
-        return (((predicted(old.reward_model.params, model_rows) - model_rows.reward) / 1.5) ** 2).mean()
+        return (((predicted(old.models["reward"].params, model_rows) - model_rows.reward) / 1.5) ** 2).mean()
 
     def actor_loss():
         action, log_prob = sample(actor, s, noise[0])
@@ -118,8 +118,8 @@ def test_one_update_matches_numpy():
 
     assert metrics["critic_loss"][0] == pytest.approx(critic_loss(), rel=1e-5)
     assert_adam_step(critics, new.critics, numeric_gradient(critic_loss, critics), RATE)
-    model = old.reward_model.params
-    assert_adam_step(model, new.reward_model, numeric_gradient(model_loss, model), 0.15 * RATE, decay=50)
+    model = old.models["reward"].params
+    assert_adam_step(model, new.models["reward"], numeric_gradient(model_loss, model), 0.15 * RATE, decay=50)
     assert_adam_step(actor, new.actor, numeric_gradient(actor_loss, actor), RATE)
     assert_adam_step(np.log(alpha), new.log_alpha, -sample(actor, s, noise[0])[1].mean(), RATE)
     for before, online, after in zip(*map(jax.tree.leaves, (old.critics.target_params, *new.critics[:2])), strict=True):

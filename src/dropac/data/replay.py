@@ -204,10 +204,10 @@ class Replay:
         within = (first + np.arange(window)[:, None]) % sizes[stream]
         return (self.offsets[stream] + within).astype(np.int32)
 
-    def rarity(self, positions: np.ndarray) -> np.ndarray | None:
-        """Returns how rarely the log takes each action at these rows, or None if there is no such log."""
+    def rarity(self, positions: np.ndarray) -> np.ndarray:
+        """Returns how rarely the log takes each discrete action at these rows: 0 if there is no log."""
         if self.logging_policy is None:
-            return None
+            return np.zeros((*positions.shape, self.layout.actions), np.float32)
         # A row from an environment gets the log's last, which its `constraint` of 0 cancels.
         return self.logging_policy.rarity(np.minimum(positions, len(self.logging_policy.states) - 1))
 

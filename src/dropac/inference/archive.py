@@ -23,7 +23,7 @@ _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DX
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """`path` keeps its old contents unless the new ones reach the disk whole."""
+    """Calls `write` on a draft, then renames it. `path` keeps its old contents unless the new ones are whole."""
     # A folder, because a killed writer may leave temporary files of its own beside the draft.
     drafts = path.with_name(f".{path.name}.partial")
     draft = drafts / "draft"
@@ -47,7 +47,7 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
 
 
 def tree_checksum(tree: Any, name: str) -> int:
-    """Raises `InputError`, naming the part, for a tree that no archive can hold."""
+    """Returns a checksum. Raises `InputError`, naming the part, for a tree that no archive can hold."""
     arrays: dict[str, np.ndarray] = {}
     return _checksum(json.dumps(_encode(tree, name, arrays)), arrays)
 
@@ -63,7 +63,7 @@ def write_archive(path: Path, kind: str, tree: dict[str, Any]) -> None:
 
 @contextmanager
 def read_archive(path: Path, kind: str) -> Iterator[dict[str, Any]]:
-    """Yields the tree. A part that the caller finds missing or misshapen is reported as damage."""
+    """Yields the tree, in today's format. A part that the caller finds missing or misshapen is reported as damage."""
     try:
         with safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {})["dropac"])
@@ -112,7 +112,7 @@ def _checksum(contents: str, arrays: dict[str, np.ndarray]) -> int:
 
 
 def _encode(node: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
-    """JSON in which every container is tagged: exact resume needs a tuple or a float32 back as such."""
+    """Returns JSON in which every container is tagged, because exact resume needs each type back as it was."""
     if isinstance(node, np.ndarray | np.generic) and node.dtype.kind in "biuf":
         while name in arrays:
             name += "_"

@@ -60,11 +60,9 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> Path:
     graph, actions = Graph(), policy.spaces.actions
     inputs = input_ports(policy)
     x = policy.encoder.scaling_onnx(graph, _features(graph, policy, inputs))
-    for weight, bias in policy.actor[:-1]:
-        x = graph.op("Relu", graph.op("Gemm", x, weight, bias))
-    weight, bias = policy.actor[-1]
-    # The head's first outputs give the deterministic action; any others are spreads.
-    head = graph.op("Gemm", x, weight[:, : actions.size], bias[: actions.size])
+    outputs = policy.network.to_onnx(graph, policy.actor, x)
+    # The first outputs give the deterministic action; any others are spreads.
+    head = graph.op("Gather", outputs, np.arange(actions.size), axis=1)
     actions.to_onnx(graph, head)
     model = graph.serialised([graph.port(*port) for port in inputs], graph.port("action", actions.dtype, actions.shape))
     write_atomically(Path(path), lambda partial: partial.write_bytes(model))

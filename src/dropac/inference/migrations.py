@@ -3,6 +3,7 @@
 Those versions stored one-hot vectors for categories and discrete actions, where version 4 stores indices.
 """
 
+import re
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,12 @@ def _upgrade_policy(policy: Tree) -> Spaces:
     training = policy["training"]
     if "learner" in training:
         arrays = training["learner"].items()
-        training["learner"] = {name.replace(".average", ".target_params"): array for name, array in arrays}
+        training["learner"] = {_array_name(name): array for name, array in arrays}
     return spaces
+
+
+def _array_name(name: str) -> str:
+    return re.sub(r"^(reward|value)_model", r"models.\1", name).replace(".average", ".target_params")
 
 
 def _upgrade_checkpoint(checkpoint: Tree) -> None:

@@ -1,17 +1,21 @@
-"""Multilayer perceptrons. The same forward pass acts in NumPy and trains in JAX."""
+"""The networks. Each has `init` and `apply`, and the same forward pass acts in NumPy and trains in JAX."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
 from dropac.inference.encoder import Encoder as Encoder
 from dropac.maths.arrays import Array, namespace
 
+if TYPE_CHECKING:
+    from dropac.inference.export import Graph
+
 _ZERO = np.zeros((), np.float32)
-"""NumPy converts a Python number anew at every call."""
+"""An array, because NumPy converts a Python number anew at every call."""
 
 
 class Layer(NamedTuple):
@@ -19,19 +23,12 @@ class Layer(NamedTuple):
     bias: Array
 
 
-Network: TypeAlias = tuple[Layer, ...]
+Params: TypeAlias = tuple[Layer, ...]
 Affine: TypeAlias = Callable[[Array, Layer], Array]
 
 
-def initial_network(rng: np.random.Generator, sizes: Sequence[int]) -> Network:
-    def layer(inputs: int, outputs: int) -> Layer:
-        values = rng.uniform(-1, 1, (inputs + 1, outputs)).astype(np.float32) * inputs**-0.5
-        return Layer(values[:-1], values[-1])
-
-    return tuple(itertools.starmap(layer, itertools.pairwise(sizes)))
-
-
-def as_network(layers: Iterable[Sequence[Array]]) -> Network:
+def as_params(layers: Iterable[Sequence[Array]]) -> Params:
+    """Returns the parameters that a file stored as plain tuples."""
     return tuple(Layer(*layer) for layer in layers)
 
 
@@ -39,43 +36,108 @@ def plain_affine(x: Array, layer: Layer) -> Array:
     return x.dot(layer.weight) + layer.bias
 
 
-def forward(network: Network, x: Array, rms_norm: bool = False, affine: Affine = plain_affine) -> Array:
-    """[..., inputs] to [..., outputs]."""
-    return affine(last_hidden(network, x, rms_norm, affine), network[-1])
+@dataclass(frozen=True)
+class MLP:
+    """A multilayer perceptron with ReLU activations."""
+
+    hidden: tuple[int, ...]
+    outputs: int
+    rms_norm: bool = False
+    """Whether each hidden layer is divided by its root mean square."""
+
+    def init(self, rng: np.random.Generator, inputs: int, zero_output: bool = False) -> Params:
+        """Returns random parameters. With `zero_output`, the network starts by giving 0 for every input."""
+        layers = []
+        for fan_in, fan_out in itertools.pairwise([inputs, *self.hidden, self.outputs]):
+            values = rng.uniform(-1, 1, (fan_in + 1, fan_out)).astype(np.float32) * fan_in**-0.5
+            layers.append(Layer(values[:-1], values[-1]))
+        if zero_output:
+            layers[-1] = Layer(*map(np.zeros_like, layers[-1]))
+        return tuple(layers)
+
+    def apply(self, params: Params, x: Array, affine: Affine = plain_affine) -> Array:
+        """Maps [..., inputs] to [..., outputs]."""
+        return affine(self.last_hidden(params, x, affine), params[-1])
+
+    def last_hidden(self, params: Params, x: Array, affine: Affine = plain_affine) -> Array:
+        xp = namespace(x)
+        for layer in params[:-1]:
+            x = affine(x, layer)
+            if self.rms_norm:
+                x = x * (1 / xp.sqrt((x * x).mean(-1, keepdims=True) + 1e-6))
+            # The same ReLU twice: `maximum` is quicker in NumPy, and `where` has the cheaper gradient in JAX.
+            x = np.maximum(x, _ZERO) if xp is np else xp.where(x <= 0, 0.0, x)
+        return x
+
+    def scale_output(self, params: Params, factor: Array) -> Params:
+        """Returns the parameters with which every output is `factor` times as large."""
+        return (*params[:-1], Layer(params[-1].weight * factor, params[-1].bias * factor))
+
+    def to_onnx(self, graph: "Graph", params: Params, x: str) -> str:
+        assert not self.rms_norm, "Only critics are normalised, and they are not exported."
+        for layer in params[:-1]:
+            x = graph.op("Relu", graph.op("Gemm", x, *layer))
+        return graph.op("Gemm", x, *params[-1])
 
 
-def last_hidden(network: Network, x: Array, rms_norm: bool = False, affine: Affine = plain_affine) -> Array:
-    xp = namespace(x)
-    for layer in network[:-1]:
-        x = affine(x, layer)
-        if rms_norm:
-            x = x * (1 / xp.sqrt((x * x).mean(-1, keepdims=True) + 1e-6))
-        # The same ReLU twice: `maximum` is quicker in NumPy, and `where` has the cheaper gradient in JAX.
-        x = np.maximum(x, _ZERO) if xp is np else xp.where(x <= 0, 0.0, x)
-    return x
+@dataclass(frozen=True)
+class QNetwork:
+    """Q(s, a). It reads a continuous action, and has an output for each discrete one."""
+
+    actions: int
+    discrete: bool
+    hidden: tuple[int, ...]
+    rms_norm: bool
+
+    @functools.cached_property
+    def mlp(self) -> MLP:
+        return MLP(self.hidden, self.actions if self.discrete else 1, self.rms_norm)
+
+    def init(self, rng: np.random.Generator, features: int, zero_output: bool = False) -> Params:
+        return self.mlp.init(rng, features if self.discrete else features + self.actions, zero_output)
+
+    def apply(self, params: Params, features: Array, action: Array | None, affine: Affine = plain_affine) -> Array:
+        """Maps [..., features] and [..., actions] to [...].
+
+        A discrete action is one-hot, or probabilities for the expected Q. None gives every action's Q.
+        """
+        return self.min_q([params], features, action, affine)
+
+    def min_q(
+        self, ensemble: Sequence[Params], features: Array, action: Array | None, affine: Affine = plain_affine
+    ) -> Array:
+        """As `apply`, for the lowest of several networks' estimates."""
+        xp = namespace(features)
+        inputs = features if self.discrete else xp.concatenate([features, action], -1)
+        lowest = functools.reduce(xp.minimum, (self.mlp.apply(params, inputs, affine) for params in ensemble))
+        if not self.discrete:
+            return lowest[..., 0]
+        return lowest if action is None else (lowest * action).sum(-1)
+
+
+# TEMPORARY
+Network = Params
+as_network = as_params
+
+
+def initial_network(rng: np.random.Generator, sizes: Sequence[int]) -> Params:
+    return MLP(tuple(sizes[1:-1]), sizes[-1]).init(rng, sizes[0])
+
+
+def forward(network: Params, x: Array, rms_norm: bool = False, affine: Affine = plain_affine) -> Array:
+    return MLP((), 0, rms_norm).apply(network, x, affine)
+
+
+def last_hidden(network: Params, x: Array, rms_norm: bool = False) -> Array:
+    return MLP((), 0, rms_norm).last_hidden(network, x)
 
 
 def initial_critic(
     rng: np.random.Generator, features: int, actions: int, discrete: bool, hidden: Sequence[int]
-) -> Network:
-    """A critic reads a continuous action, and has an output for each discrete one."""
-    return initial_network(rng, [features, *hidden, actions] if discrete else [features + actions, *hidden, 1])
+) -> Params:
+    return QNetwork(actions, discrete, tuple(hidden), False).init(rng, features)
 
 
-def min_q(
-    critics: Sequence[Network],
-    observation: Array,
-    action: Array | None,
-    rms_norm: bool,
-    affine: Affine = plain_affine,
-) -> Array:
-    """The lowest of the critics' Q, for [..., features] and [..., actions], as [...].
-
-    A discrete action is one-hot, or probabilities for the expected Q. None gives every one's Q, as [..., actions].
-    """
-    xp, discrete = namespace(observation), len(critics[0][0].weight) == observation.shape[-1]
-    inputs = observation if discrete else xp.concatenate([observation, action], -1)
-    lowest = functools.reduce(xp.minimum, (forward(critic, inputs, rms_norm, affine) for critic in critics))
-    if not discrete:
-        return lowest[..., 0]
-    return lowest if action is None else (lowest * action).sum(-1)
+def min_q(critics: Sequence[Params], observation: Array, action: Array | None, rms_norm: bool) -> Array:
+    discrete = len(critics[0][0].weight) == observation.shape[-1]
+    return QNetwork(0, discrete, (), rms_norm).min_q(critics, observation, action)

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dropac.config import Config
 from dropac.errors import InputError
 from dropac.inference.actions import Choices
 from dropac.inference.archive import read_archive, write_archive
-from dropac.inference.network import Encoder, Network, as_network, forward, min_q
+from dropac.inference.encoder import Encoder
+from dropac.inference.network import MLP, Params, QNetwork, as_params
 from dropac.inference.spaces import Spaces
 from dropac.maths.distributions import Categorical, ClippedGaussian, Distribution, SquashedGaussian
 from dropac.maths.streams import Purpose, stream
@@ -27,94 +29,113 @@ def distribution_of(config: Config, discrete: bool) -> Distribution:
     return ClippedGaussian(config.exploration_noise) if config.algo in ("td3", "ddpg") else SquashedGaussian()
 
 
+def actor_network_of(config: Config, actions: int, discrete: bool) -> MLP:
+    """A Gaussian actor has two outputs for each action: the means come first, and then the log spreads."""
+    is_gaussian = isinstance(distribution_of(config, discrete), SquashedGaussian)
+    return MLP(config.hidden, 2 * actions if is_gaussian else actions)
+
+
+def q_network_of(config: Config, actions: int, discrete: bool) -> QNetwork:
+    return QNetwork(actions, discrete, config.hidden, config.normalise_critic)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Policy:
+    """A trained actor and its critics. `dropac.load` and `agent.policy` give one."""
+
     config: Config
     spaces: Spaces
     encoder: Encoder
-    actor: Network
-    critics: tuple[Network, ...]
+    actor: Params
+    critics: tuple[Params, ...]
     reward_scale: float
-    """What the critics' outputs are multiplied by to be in the reward's units."""
+    """The critics' outputs are multiplied by this to be in the reward's units."""
     steps: int
     env_id: str | None
     seen: list[Any] = field(default_factory=list)
-    """Marks of the logged episodes that it was trained or selected on, which `ope` leaves out."""
+    """Fingerprints of the logged episodes that it was trained or selected on, which `ope` leaves out."""
     training: dict[str, Any] = field(default_factory=dict)
-    """Optimisers, models and running statistics, with which `SAC.load` goes on learning."""
+    """The optimisers, models and running statistics with which `SAC.load` goes on learning."""
     rng: np.random.Generator | None = None
     """The source of sampled actions. Unless given, it follows from the run's seed and step."""
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+    ) -> tuple[NDArray[Any], Any]:
+        """Returns the action or actions, in the environment's units, and `state` unchanged.
+
+        Args:
+            observation: One observation or a batch. A dict, a data frame or a row of one is matched by name.
+            state: Accepted for Stable-Baselines3's callers.
+            episode_start: Accepted for the same callers.
+            deterministic: If false, the action is sampled.
+        """
+        return self.act(self._values(observation), None if deterministic else self._rng), state
+
+    def q_value(self, observation: Any, action: Any) -> Any:
+        """Returns the critics' lowest estimate, in the reward's own units. SAC's includes its entropy bonus.
+
+        Args:
+            observation: One observation or a batch, as for `predict`.
+            action: One action for each observation.
+        """
+        values = self._values(observation)
+        unit = self.spaces.actions.to_unit(action).astype(np.float32)
+        if values.shape[:-1] != unit.shape[:-1]:
+            raise InputError("q_value needs one action for each observation.")
+        network = q_network_of(self.config, self.spaces.actions.size, self.spaces.actions.discrete)
+        return network.min_q(self.critics, self.encoder(values), unit) * self.reward_scale
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes one self-contained file, and returns its path. A name with no extension gets `.safetensors`."""
+        target = Path(path) if Path(path).suffix else Path(f"{Path(path)}{_SUFFIX}")
+        write_archive(target, "policy", self.to_tree())
+        return target
 
     @cached_property
     def distribution(self) -> Distribution:
         return distribution_of(self.config, self.spaces.actions.discrete)
 
     @cached_property
-    def _rng(self) -> np.random.Generator:
-        return self.rng or stream(self.config.seed, Purpose.PREDICTION, self.steps)
+    def network(self) -> MLP:
+        return actor_network_of(self.config, self.spaces.actions.size, self.spaces.actions.discrete)
 
-    def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
-    ) -> tuple[np.ndarray, Any]:
-        """The action for one observation, or the actions for a batch, in the environment's units.
+    def head(self, values: np.ndarray) -> np.ndarray:
+        """Returns the actor's output, from which `distribution` gives actions and their densities."""
+        is_plain = not self.config.normalise_observations and self.spaces.observations.is_plain
+        return self.network.apply(self.actor, values if is_plain else self.encoder(values))
 
-        `state` and `episode_start` are there for Stable-Baselines3's callers; `state` comes back unchanged.
-        """
-        return self.act(self._features(observation), None if deterministic else self._rng), state
-
-    def act(self, features: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
-        """As `predict`, from encoded observations. It samples if given a generator."""
-        head = self.head(features)
+    def act(self, values: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
+        """As `predict`, from an observation's values. It samples if given a generator."""
+        head = self.head(values)
         if rng is None:
             return self.spaces.actions.from_unit(self.distribution.mode(head))
         return self.spaces.actions.from_unit(self.distribution.to_unit(self.distribution.draw(head, rng)))
 
-    def log_prob(self, features: np.ndarray, action: Any) -> np.ndarray:
-        """The log probability or density, in the environment's units, with which sampling gives `action`.
+    def log_prob(self, values: np.ndarray, action: Any) -> np.ndarray:
+        """Returns the log probability or density, in the environment's units, with which sampling gives each action.
 
         TD3 and DDPG clip their noise, so a dimension on a bound has a probability and not a density.
         """
-        reached = self.spaces.actions.reaches(action)
+        actions, distribution = self.spaces.actions, self.distribution
+        reached = actions.reaches(action)
+        unit = actions.to_unit(np.asarray(action)[reached])
         log_prob = np.full(reached.shape, -np.inf)
-        log_prob[reached] = self._log_prob_inside(features[reached], np.asarray(action)[reached])
+        log_prob[reached] = distribution.log_prob(
+            self.head(values[reached]).astype(float), distribution.to_latent(unit)
+        )
+        if not isinstance(actions, Choices):
+            log_prob[reached] -= actions.log_volume((np.abs(unit) < 1) | isinstance(distribution, SquashedGaussian))
         return log_prob
 
-    def _log_prob_inside(self, features: np.ndarray, action: np.ndarray) -> np.ndarray:
-        actions, distribution = self.spaces.actions, self.distribution
-        unit = actions.to_unit(action)
-        log_prob = distribution.log_prob(self.head(features).astype(np.float64), distribution.to_latent(unit))
-        if isinstance(actions, Choices):
-            return log_prob
-        return log_prob - actions.log_volume((np.abs(unit) < 1) | isinstance(distribution, SquashedGaussian))
-
-    def head(self, features: np.ndarray) -> np.ndarray:
-        """The actor's output, from which `distribution` gives actions and their densities."""
-        is_plain = not self.config.normalise_observations and self.spaces.observations.is_plain
-        return forward(self.actor, features if is_plain else self.encoder(features))
-
     def env_kwargs_for(self, env: Any) -> dict[str, Any]:
-        """The constructor's arguments that it was trained with, if `env` is that environment's id."""
-        return self.config.env_kwargs if isinstance(env, str) and env == self.env_id else {}
-
-    def q_value(self, observation: Any, action: Any) -> Any:
-        """The critics' lowest estimate in the reward's own units: a number, or one for each of a batch."""
-        features, unit = self._features(observation), self.spaces.actions.to_unit(action).astype(np.float32)
-        if features.shape[:-1] != unit.shape[:-1]:
-            raise InputError("q_value needs one action for each observation.")
-        value = min_q(self.critics, self.encoder(features), unit, self.config.normalise_critic)
-        return value * self.reward_scale
-
-    def _features(self, observation: Any) -> np.ndarray:
-        features = self.spaces.observations.encode(observation)
-        if fault := self.spaces.observations.first_non_finite(features):
-            raise InputError(f"Cannot act: {fault}.")
-        return features
-
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Writes one self-contained file. A name with no extension gets `.safetensors`."""
-        target = Path(path) if Path(path).suffix else Path(f"{Path(path)}{_SUFFIX}")
-        write_archive(target, "policy", self.to_tree())
-        return target
+        """Returns the constructor's arguments that it was trained with, if `env` is that environment's id."""
+        if not isinstance(env, str) or self.env_id is None:
+            return {}
+        # An id may be given, or stored, without its version.
+        ids = {env, self.env_id}
+        same = len(ids) == 1 or any(name.rpartition("-v")[0] in ids for name in ids)
+        return self.config.env_kwargs if same else {}
 
     def to_tree(self) -> dict[str, Any]:
         return {
@@ -136,8 +157,8 @@ class Policy:
             config=Config.from_stored(tree["config"]),
             spaces=Spaces.from_tree(tree["spaces"]),
             encoder=Encoder(*tree["encoder"]),
-            actor=as_network(tree["actor"]),
-            critics=tuple(map(as_network, tree["critics"])),
+            actor=as_params(tree["actor"]),
+            critics=tuple(map(as_params, tree["critics"])),
             reward_scale=tree["reward_scale"],
             steps=tree["steps"],
             env_id=tree["env_id"],
@@ -147,6 +168,16 @@ class Policy:
 
     def __repr__(self) -> str:
         return f"<Policy: {self.config.algo} with {self.config.target}, {self.steps:,} steps>"
+
+    @cached_property
+    def _rng(self) -> np.random.Generator:
+        return self.rng or stream(self.config.seed, Purpose.PREDICTION, self.steps)
+
+    def _values(self, observation: Any) -> np.ndarray:
+        values = self.spaces.observations.encode(observation)
+        if fault := self.spaces.observations.first_non_finite(values):
+            raise InputError(f"Cannot act: {fault}.")
+        return values
 
 
 def load(path: str | os.PathLike[str], seed: int | None = None) -> Policy:

@@ -1,4 +1,4 @@
-"""How a policy proposes the action that is bootstrapped from, and how it improves."""
+"""The actors. Each says how it proposes the action to bootstrap from, and which loss improves it."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,13 +8,15 @@ from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Float
 
 from dropac.config import Config
 from dropac.data.replay import RowLayout
-from dropac.inference.network import Layer, Network, forward
-from dropac.learner.batch import Batch
-from dropac.learner.state import LearnerState, alpha_of
+from dropac.inference.network import MLP, Params
+from dropac.inference.policy import actor_network_of
+from dropac.learner.critics import trained_affine
+from dropac.learner.state import Batch, LearnerState
 from dropac.maths.arrays import Array, maximum, namespace
 from dropac.maths.distributions import Categorical, SquashedGaussian
 
@@ -23,13 +25,13 @@ _GAUSSIAN = SquashedGaussian()
 
 class Proposal(NamedTuple):
     action: Array
-    """In the unit box; for discrete actions, their probabilities, in which the critic is linear."""
+    """In the unit box. For discrete actions it is their probabilities, in which the critic is linear."""
     entropy_bonus: Array
-    """−log π of the action for a policy whose value includes it, else 0."""
+    """−log π of the action, for a policy whose value includes it; otherwise 0."""
 
 
 class ActorInputs(NamedTuple):
-    """What an actor's loss may read besides the actor's output."""
+    """What an actor's loss may read besides its own parameters."""
 
     state: LearnerState
     batch: Batch
@@ -37,15 +39,54 @@ class ActorInputs(NamedTuple):
     q: Callable[[Array | None], Array]
     """The critics at the batch's states: of an action, or of every discrete action if given None."""
     rarity: Array | None
+    """How rarely a log takes each discrete action."""
 
 
 @dataclass(frozen=True)
-class PolicyRule(ABC):
-    config: Config
-    actions: int
+class BehaviourConstraint:
+    """Holds a policy to the actions of a log, by a penalty in proportion to Q's size. Other rows have none."""
 
-    outputs_per_action: ClassVar[int] = 1
+    weight: float
+
+    def continuous(self, q: Float[Array, " batch"], action: Array, inputs: ActorInputs) -> Float[Array, " batch"]:
+        """Returns Q less the squared distance from the logged action, as in TD3+BC (Fujimoto & Gu 2021)."""
+        if not self.weight:
+            return q
+        weight = self.weight * jax.lax.stop_gradient(jnp.abs(q).mean())
+        return q - weight * inputs.batch.raw.constraint * ((action - inputs.batch.action) ** 2).mean(-1)
+
+    def discrete(self, q: Float[Array, "batch actions"], inputs: ActorInputs) -> Float[Array, "batch actions"]:
+        """Returns Q less each action's rarity in the log."""
+        if inputs.rarity is None:
+            return q
+        return q - self.weight * jnp.abs(q).mean() * (inputs.batch.raw.constraint[:, None] * inputs.rarity)
+
+
+@dataclass(frozen=True)
+class BaseActor(ABC):
+    config: Config
+    layout: RowLayout
+    network: MLP
+    constraint: BehaviourConstraint
     n_actor_critics: ClassVar[int | None] = None
+    """How many of the critics its loss reads. None is all of them."""
+
+    @abstractmethod
+    def propose(self, head: Array, noise: Array) -> Proposal:
+        """Returns the action to bootstrap from, given the network's output and standard normal noise."""
+
+    @abstractmethod
+    def row_losses(self, head: Array, inputs: ActorInputs) -> tuple[Array, Array]:
+        """Returns each row's loss, and the policy's entropy there."""
+
+    def init(self, rng: np.random.Generator) -> Params:
+        return self.network.init(rng, self.layout.features, zero_output=self.layout.discrete)
+
+    def loss(self, params: Params, inputs: ActorInputs) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """Returns the mean loss and the mean entropy."""
+        head = self.network.apply(params, inputs.batch.observation, trained_affine)
+        losses, entropies = self.row_losses(head, inputs)
+        return losses.mean(), entropies.mean()
 
     @property
     def target_entropy(self) -> float | None:
@@ -53,101 +94,96 @@ class PolicyRule(ABC):
         return self._usual_entropy() if self.config.target_entropy is None else self.config.target_entropy
 
     @property
-    def keeps_copy(self) -> bool:
-        """Whether the actor has a slow copy: a Polyak average, or the frozen policy of a round."""
+    def has_target(self) -> bool:
+        """Whether the actor has a target network: a Polyak average, or the frozen policy of a round."""
         return True
 
     @property
-    def acts_with_copy(self) -> bool:
+    def acts_with_target(self) -> bool:
         return self.config.average_actor
 
-    def acting_actor(self, state: LearnerState) -> Network:
-        return state.actor.target_params if self.acts_with_copy else state.actor.params
-
-    def evaluated_actor(self, state: LearnerState) -> Network:
-        return self.acting_actor(state)
-
-    def delivered_actor(self, state: LearnerState) -> Network:
-        """That of the policy which is saved and scored."""
-        return self.acting_actor(state)
-
-    def copy_rate(self, updates: Array) -> Array:
-        """How far the slow copy moves towards the actor after this many actor updates."""
+    def polyak_rate(self, updates: Array) -> Array:
+        """Returns how far the target network moves towards the actor after this many actor updates."""
         return self.config.tau
 
-    @abstractmethod
-    def propose(self, head: Array, noise: Array) -> Proposal: ...
+    def acting_params(self, state: LearnerState) -> Params:
+        """Returns the actor weights that explore in the environment."""
+        return state.actor.target_params if self.acts_with_target else state.actor.params
 
-    @abstractmethod
-    def loss(self, head: Array, given: ActorInputs) -> tuple[Array, Array]:
-        """Each row's loss, and the policy's entropy there."""
+    def bootstrap_params(self, state: LearnerState) -> Params:
+        """Returns the actor weights whose value the critics learn."""
+        return self.acting_params(state)
+
+    def saved_params(self, state: LearnerState) -> Params:
+        """Returns the actor weights that are saved and evaluated."""
+        return self.acting_params(state)
 
     def _usual_entropy(self) -> float:
-        return self.config.action_entropy * self.actions
+        return self.config.action_entropy * self.layout.actions
 
-    def _constrained(self, value: Array, mode: Array, batch: Batch) -> Float[Array, " rows"]:
-        """Q less a pull towards a log's actions, in proportion to Q's size (TD3+BC, Fujimoto & Gu 2021)."""
-        if not self.config.behaviour_weight:
-            return value
-        weight = self.config.behaviour_weight * jax.lax.stop_gradient(jnp.abs(value).mean())
-        return value - weight * batch.raw.constraint * ((mode - batch.action) ** 2).mean(-1)
+    def acting_actor(self, state: LearnerState) -> Params:  # TEMPORARY
+        return self.acting_params(state)
+
+    def delivered_actor(self, state: LearnerState) -> Params:  # TEMPORARY
+        return self.saved_params(state)
 
 
-class SACActor(PolicyRule):
+class SACActor(BaseActor):
     """SAC (Haarnoja et al. 2018)."""
 
-    outputs_per_action = 2
+    def propose(self, head: Float[Array, "batch outputs"], noise: Float[Array, "batch actions"]) -> Proposal:
+        return _sample(head, noise)
+
+    def row_losses(self, head: Array, inputs: ActorInputs) -> tuple[Array, Array]:
+        action, entropy = _sample(head, inputs.noise)
+        q = self.constraint.continuous(inputs.q(action), _GAUSSIAN.mode(head), inputs)
+        return -q - inputs.state.alpha * entropy, entropy
 
     @property
-    def keeps_copy(self) -> bool:
+    def has_target(self) -> bool:
         return self.config.average_actor or self.config.policy_tau < 1
 
-    def delivered_actor(self, state: LearnerState) -> Network:
-        return state.actor.target_params if self.keeps_copy else state.actor.params
-
-    def copy_rate(self, updates: Array) -> Array:
+    def polyak_rate(self, updates: Array) -> Array:
         if self.config.average_actor:
             return self.config.tau
         # Early on it reaches back over a quarter of the updates at most, so that a short run's policy does not lag.
         return jnp.maximum(self.config.policy_tau, 4 / (updates + 3))
 
-    def propose(self, head: Float[Array, "rows outputs"], noise: Float[Array, "rows actions"]) -> Proposal:
-        return _sampled(head, noise)
-
-    def loss(self, head: Array, given: ActorInputs) -> tuple[Array, Array]:
-        action, entropy = _sampled(head, given.noise)
-        value = self._constrained(given.q(action), _GAUSSIAN.mode(head), given.batch)
-        return -value - alpha_of(given.state) * entropy, entropy
+    def saved_params(self, state: LearnerState) -> Params:
+        return state.actor.target_params if self.has_target else state.actor.params
 
 
-class Deterministic(PolicyRule):
+class DeterministicActor(BaseActor):
     """DDPG (Lillicrap et al. 2016) and, with smoothing noise, TD3 (Fujimoto et al. 2018)."""
 
     n_actor_critics = 1
+
+    def propose(self, head: Float[Array, "batch actions"], noise: Float[Array, "batch actions"]) -> Proposal:
+        limit = self.config.target_noise_clip
+        smoothing = (self.config.target_policy_noise * noise).clip(-limit, limit)
+        return Proposal((jnp.tanh(head) + smoothing).clip(-1, 1), jnp.zeros(len(head)))
+
+    def row_losses(self, head: Array, inputs: ActorInputs) -> tuple[Array, Array]:
+        action = jnp.tanh(head)
+        q = self.constraint.continuous(inputs.q(action), action, inputs)
+        return self.config.saturation_penalty * (head**2).sum(-1) - q, jnp.zeros(len(head))
 
     @property
     def target_entropy(self) -> None:
         return None
 
-    def evaluated_actor(self, state: LearnerState) -> Network:
+    def bootstrap_params(self, state: LearnerState) -> Params:
         return state.actor.target_params
 
-    def propose(self, head: Float[Array, "rows actions"], noise: Float[Array, "rows actions"]) -> Proposal:
-        limit = self.config.target_noise_clip
-        smoothing = (self.config.target_policy_noise * noise).clip(-limit, limit)
-        return Proposal((jnp.tanh(head) + smoothing).clip(-1, 1), jnp.zeros(len(head)))
 
-    def loss(self, head: Array, given: ActorInputs) -> tuple[Array, Array]:
-        action = jnp.tanh(head)
-        value = self._constrained(given.q(action), action, given.batch)
-        return self.config.saturation_penalty * (head**2).sum(-1) - value, jnp.zeros(len(head))
+class KLActor(BaseActor):
+    """The energy policy (the paper's 4.6 to 4.8). It is regularised towards π_k, a copy frozen for each round k."""
 
-
-class KLActor(PolicyRule):
-    """A policy that is regularised towards π_k, a copy frozen at the start of each round."""
-
-    def copy_rate(self, updates: Array) -> Array:
+    def polyak_rate(self, updates: Array) -> Array:
         return (updates % self.config.round_length == 0).astype(jnp.float32)
+
+    def _frozen_head(self, inputs: ActorInputs) -> Array:
+        return self.network.apply(inputs.state.actor.target_params, inputs.batch.observation)
 
     @property
     def _value_unit(self) -> Array:
@@ -155,81 +191,83 @@ class KLActor(PolicyRule):
         return maximum(1 - self.config.gamma, 1e-3)
 
 
-class ContinuousEnergy(KLActor):
-    """A tanh-Gaussian that maximises Q − β KL(π ‖ π_k), with a floor on its entropy (4.6)."""
+class ContinuousKLActor(KLActor):
+    """A tanh-Gaussian that maximises Q − β KL(π ‖ π_k), with a floor on its entropy."""
 
-    outputs_per_action = 2
+    def propose(self, head: Float[Array, "batch outputs"], noise: Float[Array, "batch actions"]) -> Proposal:
+        return Proposal(_sample(head, noise).action, jnp.zeros(len(head)))
 
-    def propose(self, head: Float[Array, "rows outputs"], noise: Float[Array, "rows actions"]) -> Proposal:
-        return Proposal(_sampled(head, noise).action, jnp.zeros(len(head)))
-
-    def loss(self, head: Array, given: ActorInputs) -> tuple[Array, Array]:
-        config, (action, entropy) = self.config, _sampled(head, given.noise)
+    def row_losses(self, head: Array, inputs: ActorInputs) -> tuple[Array, Array]:
+        config = self.config
+        action, entropy = _sample(head, inputs.noise)
         beta = config.kl_weight * (math.sqrt(config.rounds) / self._value_unit if config.rounds else 1)
-        divergence = _GAUSSIAN.kl(head, forward(given.state.actor.target_params, given.batch.observation))
-        value = self._constrained(given.q(action), _GAUSSIAN.mode(head), given.batch)
-        return beta * divergence - value - alpha_of(given.state) * entropy, entropy
+        divergence = _GAUSSIAN.kl(head, self._frozen_head(inputs))
+        q = self.constraint.continuous(inputs.q(action), _GAUSSIAN.mode(head), inputs)
+        return beta * divergence - q - inputs.state.alpha * entropy, entropy
 
 
-class DiscreteEnergy(KLActor):
-    """π_k = softmax(f_k / τ_k), with the energy f fitted by regression (4.8).
+class DiscreteKLActor(KLActor):
+    """π_k = softmax(f_k / τ_k), where the energy f is fitted by regression. That is π_{k+1} ∝ π_k · exp(Q_k / β_k).
 
-    With `rounds` set, τ follows the paper's schedule. Otherwise it is α, and old rounds are forgotten.
+    With `rounds` set, τ follows the paper's schedule. Otherwise τ is α, and old rounds are forgotten.
     """
+
+    def propose(self, head: Float[Array, "batch actions"], noise: Array) -> Proposal:
+        return Proposal(jax.nn.softmax(head), jnp.zeros(len(head)))
+
+    def row_losses(self, head: Array, inputs: ActorInputs) -> tuple[Array, Array]:
+        q = self.constraint.discrete(inputs.q(None), inputs)
+        # The softmax ignores a state's constant, and the network fits the differences better without it.
+        advantage = q - q.mean(-1, keepdims=True)
+        smallest_step = 0.0 if self.config.rounds else self.config.energy_step
+        target = energy_target(self._frozen_head(inputs), advantage, self._round(inputs.state), smallest_step)
+        logits = self.network.apply(self.acting_params(inputs.state), inputs.batch.observation)
+        log_probs = Categorical().log_probs(logits)
+        return ((head - target) ** 2).mean(-1), -(jnp.exp(log_probs) * log_probs).sum(-1)
 
     @property
     def target_entropy(self) -> float | None:
         return None if self.config.rounds else super().target_entropy
 
     @property
-    def acts_with_copy(self) -> bool:
+    def acts_with_target(self) -> bool:
         return True
 
-    def acting_actor(self, state: LearnerState) -> Network:
-        """f_k with 1 / τ_k folded into its last layer, so that it gives logits."""
-        config, (*hidden, last) = self.config, state.actor.target_params
+    def acting_params(self, state: LearnerState) -> Params:
+        """Returns f_k with 1 / τ_k folded into its last layer, so that it gives logits."""
+        config = self.config
         if config.rounds:
-            k = state.actor.adam.count // config.round_length
-            sharpness = self._value_unit * inverse_temperature(k, config.kl_weight, config.rounds)
+            sharpness = self._value_unit * inverse_temperature(self._round(state), config.kl_weight, config.rounds)
         else:
-            sharpness = 1 / alpha_of(state)
-        sharpness = namespace(last.bias).asarray(sharpness, "float32")
-        return (*hidden, Layer(last.weight * sharpness, last.bias * sharpness))
+            sharpness = 1 / state.alpha
+        sharpness = namespace(state.actor.updates).asarray(sharpness, "float32")
+        return self.network.scale_output(state.actor.target_params, sharpness)
 
-    def propose(self, head: Float[Array, "rows actions"], noise: Array) -> Proposal:
-        return Proposal(jax.nn.softmax(head), jnp.zeros(len(head)))
-
-    def loss(self, head: Array, given: ActorInputs) -> tuple[Array, Array]:
-        config, state, batch, q = self.config, given.state, given.batch, given.q(None)
-        if given.rarity is not None:
-            q = q - config.behaviour_weight * jnp.abs(q).mean() * batch.raw.constraint[:, None] * given.rarity
-        # The softmax ignores a state's constant, and the network fits the differences better without it.
-        advantage = q - q.mean(-1, keepdims=True)
-        k, step = state.actor.adam.count // config.round_length, 0.0 if config.rounds else config.energy_step
-        target = energy_target(forward(state.actor.target_params, batch.observation), advantage, k, step)
-        log_probs = Categorical().log_probs(forward(self.acting_actor(state), batch.observation))
-        return ((head - target) ** 2).mean(-1), -(jnp.exp(log_probs) * log_probs).sum(-1)
+    def _round(self, state: LearnerState) -> Array:
+        return state.actor.updates // self.config.round_length
 
     def _usual_entropy(self) -> float:
-        return 0.5 * math.log(min(self.actions, 4))
+        return 0.5 * math.log(min(self.layout.actions, 4))
 
 
-def _sampled(head: Array, noise: Array) -> Proposal:
-    latent = _GAUSSIAN.sample(head, noise)
-    return Proposal(_GAUSSIAN.to_unit(latent), -_GAUSSIAN.log_prob(head, latent))
-
-
-def policy_rule(config: Config, layout: RowLayout) -> PolicyRule:
+def actor_of(config: Config, layout: RowLayout) -> BaseActor:
+    kind: type[BaseActor] = SACActor if config.algo == "sac" else DeterministicActor
     if config.algo == "energy":
-        return (DiscreteEnergy if layout.discrete else ContinuousEnergy)(config, layout.actions)
-    return (SACActor if config.algo == "sac" else Deterministic)(config, layout.actions)
+        kind = DiscreteKLActor if layout.discrete else ContinuousKLActor
+    network = actor_network_of(config, layout.actions, layout.discrete)
+    return kind(config, layout, network, BehaviourConstraint(config.behaviour_weight))
 
 
-def energy_target(energy: Array, q: Array, k: Array, smallest_step: float = 0.0) -> Array:
-    """What f_{k+1} regresses on: (k f_k + Q_k) / (k + 1). A `smallest_step` above 0 forgets old rounds."""
+def energy_target(energy: Array, q: Array, k: Array, smallest_step: Array = 0.0) -> Array:
+    """Returns what f_{k+1} regresses on: (k f_k + Q_k) / (k + 1). A `smallest_step` above 0 forgets old rounds."""
     return energy + namespace(q).maximum(1 / (k + 1), smallest_step) * (q - energy)
 
 
-def inverse_temperature(k: Array, beta: float, rounds: int) -> Array:
-    """1 / τ_k"""
+def inverse_temperature(k: Array, beta: Array, rounds: int) -> Array:
+    """Returns 1 / τ_k, where τ_k = β√K / k for K rounds."""
     return k / (beta * math.sqrt(rounds))
+
+
+def _sample(head: Array, noise: Array) -> Proposal:
+    latent = _GAUSSIAN.sample(head, noise)
+    return Proposal(_GAUSSIAN.to_unit(latent), -_GAUSSIAN.log_prob(head, latent))

@@ -1,42 +1,61 @@
-"""The critic's regression."""
+"""The critic: an ensemble of Q networks, and the loss that fits them to a target's returns."""
+
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import optimization_barrier, platform_dependent
 from jaxtyping import Float
 
-from dropac.inference.network import Layer, Network, min_q, plain_affine
+from dropac.inference.network import Layer, Params, QNetwork, plain_affine
 from dropac.learner.state import TrainState
 from dropac.maths.arrays import Array
 
 
-def regress_critics(
-    critics: TrainState,
-    observation: Float[Array, "rows features"],
-    action: Float[Array, "rows actions"],
-    returns: Float[Array, " rows"],
-    learning_rate: Array,
-    rms_norm: bool,
-) -> tuple[TrainState, Float[Array, ""], Float[Array, ""]]:
-    """One gradient step of every critic towards `returns`. Also gives the mean squared error and mean Q."""
+@dataclass(frozen=True)
+class Critic:
+    """`count` networks that each regress on the same returns. Their estimate is the lowest of them."""
 
-    def loss(networks: tuple[Network, ...]) -> tuple[Array, Array]:
-        # Separate arrays are faster on the CPU than a `vmap` over the critics.
-        values = [min_q([network], observation, action, rms_norm, trained_affine) for network in networks]
-        return sum(jnp.mean((value - returns) ** 2) for value in values) / len(values), values[0].mean()
+    network: QNetwork
+    count: int = 1
 
-    (error, mean_q), gradient = jax.value_and_grad(loss, has_aux=True)(critics.params)
-    return critics.apply_gradients(gradient, learning_rate), error, mean_q
+    def init(self, rng: np.random.Generator, features: int, zero_output: bool = False) -> tuple[Params, ...]:
+        # Separate arrays are faster on the CPU than a `vmap` over the networks.
+        return tuple(self.network.init(rng, features, zero_output) for _ in range(self.count))
+
+    def min_q(self, ensemble: tuple[Params, ...], observation: Array, action: Array | None) -> Array:
+        return self.network.min_q(ensemble, observation, action)
+
+    def loss(
+        self,
+        ensemble: tuple[Params, ...],
+        observation: Float[Array, "batch features"],
+        action: Float[Array, "batch actions"],
+        returns: Float[Array, " batch"],
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """Returns the mean squared error, and the first network's mean Q."""
+        values = [self.network.apply(params, observation, action, trained_affine) for params in ensemble]
+        return sum(jnp.mean((q - returns) ** 2) for q in values) / len(values), values[0].mean()
+
+    def update(
+        self, state: TrainState, observation: Array, action: Array, returns: Array, learning_rate: Array
+    ) -> tuple[TrainState, Array, Array]:
+        """Takes one gradient step towards `returns`. Returns the new state, the loss and the mean Q."""
+        (loss, mean_q), gradient = jax.value_and_grad(self.loss, has_aux=True)(
+            state.params, observation, action, returns
+        )
+        return state.apply_gradients(gradient, learning_rate), loss, mean_q
 
 
-def _backward(saved: tuple[Array, Layer], gradient: Array) -> tuple[Array, Layer]:
+def _affine_backward(saved: tuple[Array, Layer], gradient: Array) -> tuple[Array, Layer]:
     x, layer = saved
     own = platform_dependent(x, gradient, cpu=_as_quick_products, default=lambda x, g: Layer(x.T @ g, g.sum(0)))
     return gradient @ layer.weight.T, own
 
 
 def _as_quick_products(x: Array, gradient: Array) -> Layer:
-    """XLA's quick kernels take neither a sum nor a transposed left side. The barriers keep it from going back."""
+    """XLA's quick kernels take neither a sum nor a transposed left side. The barriers stop it from undoing this."""
     bias = optimization_barrier(jnp.ones(len(x))) @ gradient
     if gradient.shape[1] < x.shape[1]:
         # A few long rows are several times quicker than many short ones.
@@ -45,4 +64,12 @@ def _as_quick_products(x: Array, gradient: Array) -> Layer:
 
 
 trained_affine = jax.custom_vjp(plain_affine)
-trained_affine.defvjp(lambda x, layer: (plain_affine(x, layer), (x, layer)), _backward)
+"""A layer for any network under training. It has the same gradients, in a form that is quicker on the CPU."""
+trained_affine.defvjp(lambda x, layer: (plain_affine(x, layer), (x, layer)), _affine_backward)
+
+
+def regress_critics(  # TEMPORARY
+    critics: TrainState, observation: Array, action: Array, returns: Array, learning_rate: Array, rms_norm: bool
+) -> tuple[TrainState, Array, Array]:
+    discrete = len(critics.params[0][0].weight) == observation.shape[-1]
+    return Critic(QNetwork(0, discrete, (), rms_norm)).update(critics, observation, action, returns, learning_rate)

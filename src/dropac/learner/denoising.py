@@ -1,8 +1,8 @@
 """How much of the reward model's residual to keep: the rule for η.
 
-A residual is noise, which should go, plus misfit, which is real reward and should stay. The rule finds the most
-noise, white or autoregressive, that the rewards and residuals leave room for, and treats the rest as misfit. It reads
-consecutive transitions that the model was scored on before it trained on them.
+A residual is noise, which should go, plus misfit, which is real reward and should stay. The rule finds the
+largest noise, white or autoregressive, that is consistent with the rewards and residuals, and treats the rest as
+misfit. It reads consecutive transitions, on which the model was scored before it trained on them.
 """
 
 import numpy as np
@@ -20,7 +20,7 @@ _SQUARED_NORMAL_QUANTILES = {0.5: 0.6745**2, 0.9: 1.645**2}
 
 
 def adapted_eta(rewards: np.ndarray, residuals: np.ndarray, reward_variance: float) -> float:
-    """Misfit over noise, up to 1. `reward_variance` is that of all rewards so far."""
+    """Returns misfit over noise, up to 1. `reward_variance` is that of all rewards so far."""
     if len(rewards) < _FEWEST_TRANSITIONS:
         return 1.0
     unexplained = _mean_square(residuals)
@@ -33,13 +33,14 @@ def adapted_eta(rewards: np.ndarray, residuals: np.ndarray, reward_variance: flo
 
 
 def noise_variance(rewards: np.ndarray, residuals: np.ndarray) -> float:
+    """Returns the largest variance of noise that these consecutive rewards and residuals allow."""
     return min(
         max(_white_noise(rewards, residuals), _autoregressive_noise(rewards, residuals)), _mean_square(residuals)
     )
 
 
 def unexplained_share(rewards: np.ndarray, residuals: np.ndarray, reward_variance: float) -> float | None:
-    """The share of the reward's variance that the model misses; None while there is none to explain."""
+    """Returns the share of the reward's variance that the model misses; None while there is none to explain."""
     if len(rewards) < _FEWEST_TRANSITIONS or reward_variance == 0:
         return None
     return min(1.0, _mean_square(residuals) / max(reward_variance, float(rewards.var())))
@@ -57,7 +58,8 @@ def _autoregressive_noise(rewards: np.ndarray, residuals: np.ndarray) -> float:
     """Taking out what each step carries over from the last leaves white noise."""
     changes = np.diff(residuals)
     # White noise on top of smooth misfit is correlated too, but each of its changes tends to undo the last.
-    by_changes, error = 1 + 2 * _correlation(changes), 2 / np.sqrt(len(changes))
+    by_changes = 1 + 2 * _correlation(changes)
+    error = 2 / np.sqrt(len(changes))
     if by_changes < 3 * error:
         return 0.0
     correlation = min(_correlation(residuals), by_changes + 2 * error, _STRONGEST_CORRELATION)
@@ -68,7 +70,7 @@ def _autoregressive_noise(rewards: np.ndarray, residuals: np.ndarray) -> float:
 
 
 def _normal_variance(values: np.ndarray, quantile: float) -> float:
-    """The variance of the centred normal distribution whose square has the same quantile."""
+    """Returns the variance of the centred normal distribution whose square has the same quantile."""
     rank = int(quantile * len(values))
     return float(np.partition(values**2, rank)[rank]) / _SQUARED_NORMAL_QUANTILES[quantile]
 

@@ -1,4 +1,4 @@
-"""A block of updates: what is drawn for it on the host, and what comes back."""
+"""Runs the update in compiled blocks, in the background, while the caller steps environments."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,17 +14,17 @@ from dropac.config import Config
 from dropac.data.replay import Replay
 from dropac.learner.devices import compiled, find_device
 from dropac.learner.learner import Learner
-from dropac.learner.state import LearnerState, RunningStats, TrainState
-from dropac.learner.update import Metrics, Minibatch, update
+from dropac.learner.state import LearnerState, Minibatch, RunningStats, TrainState
+from dropac.learner.update import Metrics, update
 from dropac.maths.arrays import Array
 from dropac.maths.streams import Purpose, stream
 
-_UPDATES = 32
+_BLOCK_UPDATES = 32
 """Long enough to hide the cost of a call, and short enough that the acting copy of the actor stays fresh."""
 
 
 class BatchIndices(NamedTuple):
-    """A `Minibatch` that names its rows by their places in the buffer. Its leading axes are [cycles, policy_delay]."""
+    """A block's minibatches, with rows as places in the buffer. The leading axes are [cycles, policy_delay]."""
 
     positions: Array
     noise: Array
@@ -37,53 +37,64 @@ class BatchIndices(NamedTuple):
 
 class BlockResult(NamedTuple):
     metrics: Metrics
+    """Means over the block."""
     acting: LearnerState
     """The parts of the state that the host reads between blocks. The others are None."""
 
 
 def block_updates(config: Config) -> int:
-    return math.ceil(_UPDATES / config.policy_delay) * config.policy_delay
+    """Returns the number of critic updates in a block, which is a whole number of cycles."""
+    return math.ceil(_BLOCK_UPDATES / config.policy_delay) * config.policy_delay
 
 
-def pick(learner: Learner, replay: Replay, block: int) -> BatchIndices:
-    """The inputs of a block, which depend on the seed, the block's number and the buffer alone."""
-    config, updates = learner.config, block_updates(learner.config)
-    rng, shape = stream(config.seed, Purpose.SAMPLING, block), (-1, config.policy_delay, config.batch_size)
-    windows = config.batch_size // config.window
-    positions = replay.positions(rng, updates, config.window, windows, config.recency).reshape(shape)
-    noise = rng.standard_normal(
-        (*positions.shape[:2], 2, config.batch_size, 0 if learner.layout.discrete else learner.layout.actions),
-        np.float32,
-    )
-    if learner.target.models == "none" or config.model_batch == "shared":
-        return BatchIndices(positions, noise, None)
-    model_rng = stream(config.seed, Purpose.MODEL_SAMPLING, block)
-    return BatchIndices(positions, noise, replay.positions(model_rng, updates, 1, config.batch_size).reshape(shape))
+def sample_indices(learner: Learner, replay: Replay, block: int) -> BatchIndices:
+    """Draws a block's rows and noise. They depend only on the seed, the block's number and the buffer."""
+    config, layout = learner.config, learner.layout
+    updates = block_updates(config)
+    shape = (updates // config.policy_delay, config.policy_delay, config.batch_size)
+    rng = stream(config.seed, Purpose.SAMPLING, block)
+    positions = replay.positions(rng, updates, config.window, config.batch_size // config.window, config.recency)
+    continuous_actions = 0 if layout.discrete else layout.actions
+    noise = rng.standard_normal((*shape[:2], 2, config.batch_size, continuous_actions), np.float32)
+    if not learner.models or config.model_batch == "shared":
+        return BatchIndices(positions.reshape(shape), noise, None)
+    model_positions = replay.positions(stream(config.seed, Purpose.MODEL_SAMPLING, block), updates, 1, shape[-1])
+    return BatchIndices(positions.reshape(shape), noise, model_positions.reshape(shape))
 
 
-def example_indices(learner: Learner) -> BatchIndices:
-    """Of the right shapes, and all at position 0."""
-    return pick(learner, Replay.holding(learner.layout, np.zeros((1, learner.layout.width), np.float32)), 0)
+def sample_block(learner: Learner, replay: Replay, block: int) -> Minibatch:
+    """Returns a block's minibatches, gathered from the buffer."""
+    indices = sample_indices(learner, replay, block)
+    minibatches = indices.gathered(replay.rows)
+    if learner.layout.discrete and learner.config.behaviour_weight:
+        return minibatches._replace(rarity=replay.rarity(indices.positions))
+    return minibatches
+
+
+def example_replay(learner: Learner) -> Replay:
+    """Returns a buffer of one blank row, whose blocks have the shapes to compile for."""
+    return Replay.holding(learner.layout, np.zeros((1, learner.layout.width), np.float32))
 
 
 def run_block(
-    learner: Learner, state: LearnerState, scales: RunningStats, draws: Minibatch
+    learner: Learner, state: LearnerState, stats: RunningStats, minibatches: Minibatch
 ) -> tuple[LearnerState, BlockResult]:
-    state, metrics = jax.lax.scan(partial(update, learner, scales), state, draws)
-    return state, BlockResult(jax.tree.map(jnp.mean, metrics), acting_parts(learner, state))
+    state, metrics = jax.lax.scan(partial(update, learner, stats), state, minibatches)
+    return state, BlockResult(jax.tree.map(jnp.mean, metrics), _acting_parts(learner, state))
 
 
-def acting_parts(learner: Learner, state: LearnerState) -> LearnerState:
-    def only(fitted: TrainState, average: bool) -> TrainState:
-        adam = fitted.adam._replace(mu=None, nu=None)
-        return TrainState(None, fitted.target_params, adam) if average else TrainState(fitted.params, None, adam)
+def _acting_parts(learner: Learner, state: LearnerState) -> LearnerState:
+    """Returns what the host needs in order to act and to score R̂. Copying the rest back would be slow."""
+
+    def weights(network: TrainState, of_target: bool) -> TrainState:
+        adam = network.adam._replace(mu=None, nu=None)
+        return TrainState(None, network.target_params, adam) if of_target else TrainState(network.params, None, adam)
 
     return LearnerState(
-        actor=only(state.actor, learner.rule.acts_with_copy),
+        actor=weights(state.actor, learner.actor.acts_with_target),
         critics=None,  # type: ignore[arg-type]
-        log_alpha=state.log_alpha and only(state.log_alpha, False),
-        reward_model=state.reward_model and only(state.reward_model, True),
-        value_model=None,
+        log_alpha=state.log_alpha and weights(state.log_alpha, False),
+        models={name: weights(model, True) for name, model in state.models.items() if name == "reward"},
     )
 
 
@@ -92,17 +103,18 @@ class Engine(ABC):
 
     @abstractmethod
     def set_state(self, state: LearnerState) -> None:
-        """Before the first block only."""
+        """Replaces the state. It may be called only before the first block."""
 
     @abstractmethod
     def state(self) -> LearnerState:
-        """A NumPy copy of the state, once every block that was started has been finished."""
+        """Returns a NumPy copy of the state. Every block that was started must have been finished."""
 
     @abstractmethod
-    def compile(self, scales: RunningStats) -> None: ...
+    def compile(self, stats: RunningStats) -> None: ...
 
     @abstractmethod
-    def start(self, scales: RunningStats, replay: Replay, block: int) -> None: ...
+    def start(self, stats: RunningStats, replay: Replay, block: int) -> None:
+        """Starts the block of this number, and returns without waiting for it."""
 
     @abstractmethod
     def finish(self) -> BlockResult:
@@ -110,8 +122,11 @@ class Engine(ABC):
 
 
 class SoloEngine(Engine):
+    """Runs one learner in this process."""
+
     def __init__(self, learner: Learner) -> None:
-        self.learner, self.device = learner, find_device(learner.config.device)
+        self.learner = learner
+        self.device = find_device(learner.config.device)
         self._results: deque[BlockResult] = deque()
         self._compiled: Any = None
         self.set_state(learner.initial_state())
@@ -119,34 +134,27 @@ class SoloEngine(Engine):
     def set_state(self, state: LearnerState) -> None:
         # JAX on the CPU may share memory with its inputs, and the update overwrites its state.
         self._state = jax.device_put(jax.tree.map(np.array, state), self.device)
-        self._settled: LearnerState | None = state
+        self._host_copy: LearnerState | None = state
 
     def state(self) -> LearnerState:
-        if self._settled is None:
-            self._settled = jax.tree.map(np.array, self._state)
-        return self._settled
+        if self._host_copy is None:
+            self._host_copy = jax.tree.map(np.array, self._state)
+        return self._host_copy
 
-    def compile(self, scales: RunningStats) -> None:
+    def compile(self, stats: RunningStats) -> None:
         if self._compiled is None:
-            draws = example_indices(self.learner).gathered(np.zeros((1, self.learner.layout.width), np.float32))
-            draws = draws._replace(rarity=self._no_rarity())
-            config, program = self.learner.config, partial(run_block, self.learner)
+            config = self.learner.config
+            arguments = (self._state, stats, sample_block(self.learner, example_replay(self.learner), 0))
             size = config.batch_size * max(config.hidden) * max(*config.hidden, self.learner.layout.features)
-            self._compiled = compiled(program, self.device, self._state, scales, draws, multiply_adds=size)
+            self._compiled = compiled(partial(run_block, self.learner), self.device, *arguments, multiply_adds=size)
 
-    def start(self, scales: RunningStats, replay: Replay, block: int) -> None:
-        indices = pick(self.learner, replay, block)
-        draws = indices.gathered(replay.rows)
-        if (zeros := self._no_rarity()) is not None:
-            rarity = replay.rarity(indices.positions)
-            draws = draws._replace(rarity=zeros if rarity is None else rarity)
-        (self._state, result), self._settled = self._compiled(self._state, scales, draws), None
+    def start(self, stats: RunningStats, replay: Replay, block: int) -> None:
+        self._state, result = self._compiled(self._state, stats, sample_block(self.learner, replay, block))
+        self._host_copy = None
         self._results.append(jax.copy_to_host_async(result))
 
     def finish(self) -> BlockResult:
         return jax.tree.map(np.array, self._results.popleft())
 
-    def _no_rarity(self) -> np.ndarray | None:
-        config, layout = self.learner.config, self.learner.layout
-        shape = (block_updates(config) // config.policy_delay, config.policy_delay, config.batch_size, layout.actions)
-        return np.zeros(shape, np.float32) if layout.discrete and config.behaviour_weight else None
+
+pick = sample_indices  # TEMPORARY

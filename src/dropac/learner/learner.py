@@ -1,4 +1,4 @@
-"""The independent parts that make up a learner, and the state that they start from."""
+"""A learner is an actor, a critic, a critic target and that target's models, chosen by the settings."""
 
 from dataclasses import dataclass
 
@@ -8,27 +8,38 @@ import optax
 from dropac.config import Config
 from dropac.data.replay import RowLayout
 from dropac.errors import InputError
-from dropac.inference.network import Layer, Network, forward, initial_critic, initial_network, min_q
-from dropac.inference.policy import distribution_of
-from dropac.learner.actors import PolicyRule, policy_rule
-from dropac.learner.batch import Batch
-from dropac.learner.models import ValueModel, initial_reward_model
-from dropac.learner.schedules import learning_rate_schedule
-from dropac.learner.state import LearnerState, RunningStats, TrainState
-from dropac.learner.targets import TARGETS, CriticTarget
+from dropac.inference.policy import distribution_of, q_network_of
+from dropac.learner.actors import BaseActor, actor_of
+from dropac.learner.critics import Critic
+from dropac.learner.draft import DRAFT_TARGETS, ValueModel
+from dropac.learner.models import Model, RewardModel
+from dropac.learner.state import Batch, LearnerState, RunningStats, TrainState
+from dropac.learner.targets import MAIN_TARGETS, CriticTarget
 from dropac.maths.arrays import Array
 from dropac.maths.distributions import Distribution
 from dropac.maths.streams import Purpose, stream
 
+TARGETS = MAIN_TARGETS | DRAFT_TARGETS
+_MODELS: dict[str, dict[str, type[Model]]] = {
+    "none": {},
+    "reward": {"reward": RewardModel},
+    "reward-and-value": {"reward": RewardModel, "value": ValueModel},
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Learner:
+    """The parts of the update. They hold no arrays: those are in a `LearnerState`."""
+
     config: Config
     layout: RowLayout
     distribution: Distribution
-    rule: PolicyRule
+    actor: BaseActor
+    critic: Critic
     target: CriticTarget
+    models: dict[str, Model]
     schedule: optax.Schedule
+    """The learning rate, as a function of the number of critic updates."""
 
     @classmethod
     def of(
@@ -48,37 +59,65 @@ class Learner:
             raise InputError("A custom target is code, which no file holds. Pass it in Python, as target=.")
         if config.schedule == "custom" and schedule is None:
             raise InputError("A schedule is code, which no file holds. Pass it in Python, as learning_rate=.")
-        target, schedule = target or TARGETS[config.target], schedule or learning_rate_schedule(config)
-        distribution = distribution_of(config, layout.discrete)
-        return cls(config, layout, distribution, policy_rule(config, layout), target, schedule)
-
-    def initial_state(self) -> LearnerState:
-        config, layout = self.config, self.layout
-        rng, model_rng = (stream(config.seed, p) for p in (Purpose.ACTOR_CRITIC_START, Purpose.MODEL_START))
-        actor = initial_network(rng, [layout.features, *config.hidden, self.rule.outputs_per_action * layout.actions])
-        if layout.discrete:
-            actor = (*actor[:-1], Layer(*map(np.zeros_like, actor[-1])))
-        sizes = (layout.features, layout.actions, layout.discrete, config.hidden)
-        critics = tuple(initial_critic(rng, *sizes) for _ in range(config.n_critics))
-        log_alpha = np.array(np.log(config.initial_alpha), np.float32)
-        reward_model = TrainState.initial(initial_reward_model(model_rng, config, layout), with_target=True)
-        value_model = TrainState.initial(ValueModel.initial(model_rng, config, layout), with_target=True)
-        return LearnerState(
-            actor=TrainState.initial(actor, self.rule.keeps_copy),
-            critics=TrainState.initial(critics, with_target=True),
-            log_alpha=None if self.rule.target_entropy is None else TrainState.initial(log_alpha, with_target=False),
-            reward_model=None if self.target.models == "none" else reward_model,
-            value_model=value_model if self.target.models == "reward-and-value" else None,
+        target = target or TARGETS[config.target]
+        return cls(
+            config=config,
+            layout=layout,
+            distribution=distribution_of(config, layout.discrete),
+            actor=actor_of(config, layout),
+            critic=Critic(q_network_of(config, layout.actions, layout.discrete), config.n_critics),
+            target=target,
+            models={name: model(config, layout) for name, model in _MODELS[target.models].items()},
+            schedule=schedule or _learning_rate_schedule(config),
         )
 
-    def batch(self, packed: Array, scales: RunningStats) -> Batch:
-        rows, latent = self.layout.unpack(packed), self.layout.latent
-        rows = rows._replace(action=latent(rows.action), next_action=latent(rows.next_action))
-        return Batch.of(rows, scales, self.distribution)
+    def initial_state(self) -> LearnerState:
+        rng = stream(self.config.seed, Purpose.ACTOR_CRITIC_START)
+        # A stream of their own, so that every target starts from the same actor and critics.
+        model_rng = stream(self.config.seed, Purpose.MODEL_START)
+        log_alpha = TrainState.initial(np.array(np.log(self.config.initial_alpha), np.float32), with_target=False)
+        return LearnerState(
+            actor=TrainState.initial(self.actor.init(rng), self.actor.has_target),
+            critics=TrainState.initial(self.critic.init(rng, self.layout.features), with_target=True),
+            log_alpha=None if self.actor.target_entropy is None else log_alpha,
+            models={name: TrainState.initial(model.init(model_rng), True) for name, model in self.models.items()},
+        )
+
+    def encode(self, packed: Array, stats: RunningStats) -> Batch:
+        """Returns [..., width] packed rows as the networks read them."""
+        rows = self.layout.unpack(packed)
+        rows = rows._replace(action=self.layout.latent(rows.action), next_action=self.layout.latent(rows.next_action))
+        return Batch(
+            raw=rows,
+            observation=stats.encoder(rows.observation),
+            action=self.distribution.to_unit(rows.action),
+            next_observation=stats.encoder(rows.next_observation),
+            next_action=self.distribution.to_unit(rows.next_action),
+        )
 
     def policy_head(self, state: LearnerState, observation: Array) -> Array:
-        """The output of π, the policy whose value the critics learn."""
-        return forward(self.rule.evaluated_actor(state), observation)
+        """Returns the network's output for π, the policy whose value the critics learn."""
+        return self.actor.network.apply(self.actor.bootstrap_params(state), observation)
 
-    def q(self, critics: tuple[Network, ...], observation: Array, action: Array | None) -> Array:
-        return min_q(critics, observation, action, self.config.normalise_critic)
+    def predicted_reward(self, state: LearnerState, batch: Batch, stats: RunningStats) -> Array:
+        """Returns R̂ in the reward's units, from the reward model's target network."""
+        model = self.models["reward"]
+        assert isinstance(model, RewardModel)
+        return model.predict(state.models["reward"].target_params, batch, stats)
+
+    batch = encode  # TEMPORARY
+
+    @property
+    def rule(self) -> BaseActor:  # TEMPORARY
+        return self.actor
+
+
+def _learning_rate_schedule(config: Config) -> optax.Schedule:
+    if config.schedule is None:
+        return optax.constant_schedule(config.learning_rate)
+    kind, _, updates = config.schedule.partition(":")
+    if kind not in ("linear", "cosine") or not updates.isdecimal() or not 0 < int(updates) < 2**31:
+        raise InputError(f"Cannot read the schedule {config.schedule!r}. Write linear:UPDATES or cosine:UPDATES.")
+    if kind == "linear":
+        return optax.linear_schedule(config.learning_rate, 0.0, int(updates))
+    return optax.cosine_decay_schedule(config.learning_rate, int(updates))

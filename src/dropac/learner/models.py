@@ -1,70 +1,83 @@
-"""The models that a critic target may own: R̂, and the separate network of Q̂ and V̂."""
+"""The models that a critic target can own. Each trains beside the critics, on a minibatch of its own."""
 
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from dropac.config import Config
 from dropac.data.replay import RowLayout
-from dropac.inference.network import (
-    Affine,
-    Network,
-    forward,
-    initial_critic,
-    initial_network,
-    min_q,
-    plain_affine,
-)
-from dropac.learner.batch import Batch
+from dropac.inference.network import MLP, Affine, Params, plain_affine
 from dropac.learner.critics import trained_affine
-from dropac.learner.state import RunningStats
+from dropac.learner.state import Batch, LearnerState, RunningStats
 from dropac.maths.arrays import Array, namespace
 
-
-def initial_reward_model(rng: np.random.Generator, config: Config, layout: RowLayout) -> Network:
-    outcome = layout.features + 1 if config.reward_inputs == "transition" else 0
-    return initial_network(rng, [layout.features + layout.actions + outcome, *config.reward_hidden, 1])
+if TYPE_CHECKING:
+    from dropac.learner.learner import Learner
 
 
-def predicted_reward(
-    model: Network, batch: Batch, scales: RunningStats, config: Config, affine: Affine = plain_affine
-) -> Float[Array, " rows"]:
-    """R̂ in the reward's own units. The network itself predicts the standardised reward."""
-    inputs = [batch.observation, batch.action]
-    if config.reward_inputs == "transition":
-        inputs += [batch.next_observation, batch.raw.terminated[:, None]]
-    standardised = forward(model, namespace(batch.action).concatenate(inputs, -1), affine=affine)[:, 0]
-    return scales.reward_mean + scales.reward_spread * standardised
+class ModelInputs(NamedTuple):
+    """What a model may read besides its own parameters."""
+
+    learner: "Learner"
+    stats: RunningStats
+    state: LearnerState
+    batch: Batch
+    noise: Array
 
 
-def reward_model_loss(model: Network, batch: Batch, scales: RunningStats, config: Config) -> Float[Array, ""]:
-    """Equation 3.3. Squared error, because clipping or a median picks the wrong action when a reward is rare."""
-    predicted = predicted_reward(model, batch, scales, config, trained_affine)
-    return (((predicted - batch.raw.reward) / scales.reward_spread) ** 2).mean()
+@dataclass(frozen=True)
+class Model(ABC):
+    config: Config
+    layout: RowLayout
+
+    @abstractmethod
+    def init(self, rng: np.random.Generator) -> Any:
+        """Returns random parameters."""
+
+    @abstractmethod
+    def loss(self, params: Any, inputs: ModelInputs) -> Float[Array, ""]: ...
+
+    def terms(self, params: Any, inputs: ModelInputs) -> dict[str, Any]:
+        """Returns further fields of `Terms`, for a target to read."""
+        return {}
+
+    def weight_decay(self, stats: RunningStats) -> Array | None:
+        return None
 
 
-class ValueModel(NamedTuple):
-    """One network with two outputs. The action joins after the trunk, so V̂ cannot depend on it."""
+class RewardModel(Model):
+    """R̂, which reads (s, a, s′, terminated) or (s, a)."""
 
-    trunk: Network
-    q_head: Network
-    value_head: Network
+    @property
+    def network(self) -> MLP:
+        return MLP(self.config.reward_hidden, 1)
 
-    @classmethod
-    def initial(cls, rng: np.random.Generator, config: Config, layout: RowLayout) -> "ValueModel":
-        width = config.hidden[0]
-        return cls(
-            initial_network(rng, [layout.features, width]),
-            initial_critic(rng, width, layout.actions, layout.discrete, config.hidden[1:] or [width]),
-            initial_network(rng, [width, *config.hidden[1:], 1]),
-        )
+    def init(self, rng: np.random.Generator) -> Params:
+        outcome = self.layout.features + 1 if self.config.reward_inputs == "transition" else 0
+        return self.network.init(rng, self.layout.features + self.layout.actions + outcome)
 
-    def q(self, observation: Array, action: Array, config: Config) -> Float[Array, " rows"]:
-        return min_q([self.q_head], self._features(observation), action, config.normalise_critic)
+    def predict(
+        self, params: Params, batch: Batch, stats: RunningStats, affine: Affine = plain_affine
+    ) -> Float[Array, " batch"]:
+        """Returns R̂ in the reward's own units. The network itself predicts the standardised reward."""
+        inputs = [batch.observation, batch.action]
+        if self.config.reward_inputs == "transition":
+            inputs += [batch.next_observation, batch.raw.terminated[:, None]]
+        standardised = self.network.apply(params, namespace(batch.action).concatenate(inputs, -1), affine)[:, 0]
+        return stats.reward_mean + stats.reward_spread * standardised
 
-    def value(self, observation: Array, config: Config) -> Float[Array, " rows"]:
-        return forward(self.value_head, self._features(observation), config.normalise_critic)[:, 0]
+    def loss(self, params: Params, inputs: ModelInputs) -> Float[Array, ""]:
+        """Equation 3.3. Squared error, because clipping or a median picks the wrong action when a reward is rare."""
+        predicted = self.predict(params, inputs.batch, inputs.stats, trained_affine)
+        return (((predicted - inputs.batch.raw.reward) / inputs.stats.reward_spread) ** 2).mean()
 
-    def _features(self, observation: Array) -> Array:
-        return namespace(observation).maximum(forward(self.trunk, observation), 0.0)
+    def weight_decay(self, stats: RunningStats) -> Array:
+        # Adam divides by the gradient's size, so the same decay restrains the model more when rewards are noisier.
+        return stats.reward_decay
+
+
+def predicted_reward(model: Params, batch: Batch, scales: RunningStats, config: Config) -> Array:  # TEMPORARY
+    return RewardModel(config, RowLayout((), 0)).predict(model, batch, scales)

@@ -1,8 +1,6 @@
 """Many learners as one vectorised program, with their buffers beside it on the device."""
 
-import copy
 from collections.abc import Hashable, Sequence
-from dataclasses import fields
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,31 +10,19 @@ import numpy as np
 
 from dropac.config import Config
 from dropac.data.replay import RowLayout
-from dropac.inference.network import Encoder
+from dropac.inference.encoder import Encoder
 from dropac.learner.devices import compiled
-from dropac.learner.engine import BatchIndices, BlockResult, example_indices, run_block
+from dropac.learner.engine import BatchIndices, BlockResult, example_replay, run_block, sample_indices
 from dropac.learner.learner import Learner
 from dropac.learner.state import LearnerState, RunningStats
 from dropac.maths.arrays import Array
 
-_CONTINUOUS = (
-    *("gamma", "trace_lambda", "ratio_power", "learning_rate", "actor_lr_scale", "model_lr_scale", "tau"),
-    *("target_entropy", "exploration_noise", "target_policy_noise", "target_noise_clip", "saturation_penalty"),
-    *("action_entropy", "kl_weight", "energy_step"),
-)
-"""Settings that the update can take as arrays, with a value for each member."""
-_UNREAD = (
-    *("seed", "noise", "env_kwargs", "n_envs", "eta", "normalise_observations", "scale_rewards", "initial_alpha"),
-    *("updates_per_step", "learning_starts", "buffer_size", "holdout", "reward_decay", "reward_unit", "recency"),
-    *("eval_every", "eval_episodes", "eval_time_limit", "log_every", "checkpoint_every", "tensorboard", "device"),
-)
-"""Settings that the update never reads."""
-_WRITES_A_MEMBER = 64
+_WRITES_PER_MEMBER = 64
 
 
 class Inputs(NamedTuple):
-    scales: RunningStats
-    picks: BatchIndices
+    stats: RunningStats
+    indices: BatchIndices
 
 
 class NewRows(NamedTuple):
@@ -45,30 +31,30 @@ class NewRows(NamedTuple):
 
 
 def program_of(config: Config, layout: RowLayout) -> Hashable:
-    """Equal for learners that can be members of one population."""
-    settings = {field.name: getattr(config, field.name) for field in fields(config) if field.name not in _UNREAD}
-    return layout, *(value is None if name in _CONTINUOUS else value for name, value in settings.items())
+    """Returns a key that is equal for learners that can be members of one population."""
+    return layout, config.program_key()
 
 
 class Population:
     """Inputs, results and the state have a leading axis of members. `capacity` is the rows of one buffer."""
 
     def __init__(self, configs: Sequence[Config], layout: RowLayout, capacity: int, device: Any) -> None:
-        self.members, self.device, self.learner = len(configs), device, Learner.of(configs[0], layout)
-        values = {name: [getattr(config, name) for config in configs] for name in _CONTINUOUS}
+        self.members = len(configs)
+        self.device = device
+        self.learner = Learner.of(configs[0], layout)
+        traced = [config.traced_values() for config in configs]
+        values = {name: [each[name] for each in traced] for name in traced[0]}
         self._settings = {name: np.array(each, np.float32) for name, each in values.items() if len(set(each)) > 1}
         self._rows_shape = (self.members, capacity, layout.width)
-        statistics = RunningStats(
-            Encoder.identity(layout.categories), *np.ones(len(RunningStats._fields) - 1, np.float32)
-        )
-        self.inputs, self._state = (
-            jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.members, *x.shape), x.dtype), tree)
-            for tree in (Inputs(statistics, example_indices(self.learner)), self.learner.initial_state())
-        )
+        stats = RunningStats(Encoder.identity(layout.categories), *np.ones(len(RunningStats._fields) - 1, np.float32))
+        indices = sample_indices(self.learner, example_replay(self.learner), 0)
+        self.inputs: Inputs = self._stacked_shapes(Inputs(stats, indices))
+        self._state = self._stacked_shapes(self.learner.initial_state())
         rows = jax.ShapeDtypeStruct(self._rows_shape, np.float32)
         self._arguments = (self._state, self._settings, rows, self.inputs)
         self._program = jax.jit(jax.vmap(partial(_member_block, self.learner)))
-        self.results: BlockResult = jax.eval_shape(self._program, *self._arguments)[1]
+        with jax.enable_x64(False):
+            self.results: BlockResult = jax.eval_shape(self._program, *self._arguments)[1]
 
     def compile(self) -> None:
         self._run = compiled(self._program, self.device, *self._arguments)
@@ -87,7 +73,8 @@ class Population:
     def write(self, new: dict[int, NewRows]) -> None:
         """Brings the members' buffers up to date, in calls of one size so that there is one compilation."""
         owners = np.repeat(list(new), [len(each.rows) for each in new.values()])
-        columns, size = (owners, *map(np.concatenate, zip(*new.values(), strict=True))), self.members * _WRITES_A_MEMBER
+        columns = (owners, *map(np.concatenate, zip(*new.values(), strict=True)))
+        size = self.members * _WRITES_PER_MEMBER
         for first in range(0, len(owners), size):
             writes = self._blank_writes()
             for blank, column in zip(writes, columns, strict=True):
@@ -99,8 +86,12 @@ class Population:
         self._fetched = None
         return jax.device_get(results)
 
+    def _stacked_shapes(self, tree: Any) -> Any:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.members, *x.shape), x.dtype), tree)
+
     def _blank_writes(self) -> tuple[np.ndarray, ...]:
-        size = self.members * _WRITES_A_MEMBER
+        """Returns writes to a member that does not exist, which are dropped."""
+        size = self.members * _WRITES_PER_MEMBER
         nobody = np.full(size, self.members, np.int32)
         return nobody, np.zeros(size, np.int32), np.zeros((size, self.learner.layout.width), np.float32)
 
@@ -112,7 +103,5 @@ def _write_rows(buffers: Array, owners: Array, positions: Array, rows: Array) ->
 def _member_block(
     learner: Learner, state: LearnerState, settings: dict[str, Array], rows: Array, inputs: Inputs
 ) -> tuple[LearnerState, BlockResult]:
-    # Past the config's checks, which each member's own has been through and a traced value cannot.
-    config = copy.copy(learner.config)
-    vars(config).update(settings)
-    return run_block(Learner.of(config, learner.layout), state, inputs.scales, inputs.picks.gathered(rows))
+    config = learner.config.with_traced(settings)
+    return run_block(Learner.of(config, learner.layout), state, inputs.stats, inputs.indices.gathered(rows))

@@ -1,43 +1,51 @@
-"""All that an update changes, and the gradient and Polyak steps that change it."""
+"""The data that an update reads and changes: the networks' states, the running statistics and a minibatch."""
 
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
+from jaxtyping import Float
 
+from dropac.data.replay import Rows
 from dropac.errors import InputError
-from dropac.inference.network import Encoder
+from dropac.inference.encoder import Encoder
 from dropac.maths.arrays import Array, namespace
 
 _ADAM = optax.scale_by_adam()
 
 
 class TrainState(NamedTuple):
-    """Parameters under training."""
+    """One network's parameters, target network and optimiser."""
 
     params: Any
     target_params: Any
-    """Their Polyak average, the target network; None where nothing reads one."""
+    """The Polyak average of `params`. None where nothing reads one."""
     adam: optax.ScaleByAdamState
 
     @classmethod
     def initial(cls, params: Any, with_target: bool) -> "TrainState":
-        # In NumPy: each JAX operation outside the update would be a compilation of its own at start-up.
-        first, second = (jax.tree.map(np.zeros_like, params) for _ in range(2))
-        average = jax.tree.map(np.copy, params) if with_target else None
-        return cls(params, average, optax.ScaleByAdamState(np.zeros((), np.int32), first, second))
+        # Not Optax's `init`: each JAX operation outside the update would be a compilation of its own at start-up.
+        moments = (jax.tree.map(np.zeros_like, params) for _ in range(2))
+        target_params = jax.tree.map(np.copy, params) if with_target else None
+        return cls(params, target_params, optax.ScaleByAdamState(np.zeros((), np.int32), *moments))
 
-    def apply_gradients(self, gradient: Any, learning_rate: Array) -> "TrainState":
+    @property
+    def updates(self) -> Array:
+        """The number of gradient steps so far."""
+        return self.adam.count
+
+    def apply_gradients(self, gradient: Any, learning_rate: Array, weight_decay: Array | None = None) -> "TrainState":
+        """Takes one Adam step. `weight_decay` shrinks the weight matrices, and leaves the biases alone."""
         direction, adam = _ADAM.update(gradient, self.adam)
-        params = jax.tree.map(lambda value, step: value - learning_rate * step, self.params, direction)
+        params = optax.tree.add_scale(self.params, -learning_rate, direction)
+        if weight_decay is not None:
+            kept = 1 - jax.numpy.minimum(learning_rate * weight_decay, 1)
+            params = jax.tree.map(lambda array: array * kept if array.ndim == 2 else array, params)
         return TrainState(params, self.target_params, adam)  # type: ignore[arg-type]
 
-    def decay(self, share: Array) -> "TrainState":
-        """Shrinks every weight matrix by this share. Biases are left alone."""
-        return self._replace(params=jax.tree.map(lambda x: x * (1 - share) if x.ndim == 2 else x, self.params))
-
     def soft_update(self, tau: Array) -> "TrainState":
+        """Moves the target network a share `tau` of the way to the parameters."""
         if self.target_params is None:
             return self
         return self._replace(target_params=optax.incremental_update(self.params, self.target_params, tau))
@@ -47,12 +55,21 @@ class LearnerState(NamedTuple):
     actor: TrainState
     critics: TrainState
     log_alpha: TrainState | None
-    reward_model: TrainState | None
-    value_model: TrainState | None
+    """The logarithm of the entropy weight α. None for a policy that has none."""
+    models: dict[str, TrainState]
+    """The models that the critic target owns, by name."""
+
+    @property
+    def alpha(self) -> Array:
+        return 0.0 if self.log_alpha is None else namespace(self.log_alpha.params).exp(self.log_alpha.params)
+
+    @property
+    def reward_model(self) -> TrainState | None:  # TEMPORARY
+        return self.models.get("reward")
 
 
 class RunningStats(NamedTuple):
-    """What the data so far says about units and noise. It holds still during a block of updates."""
+    """What the data so far says about units and noise. It stays fixed during a block of updates."""
 
     encoder: Encoder
     reward_mean: Array
@@ -60,24 +77,46 @@ class RunningStats(NamedTuple):
     reward_scale: Array
     """Critics work in units of this much reward."""
     eta: Array
+    """η, the share of the reward model's residual that is kept."""
     reward_decay: Array = 0.0
+    """The reward model's weight decay."""
 
 
-def alpha_of(state: LearnerState) -> Array:
-    """The entropy weight, or 0 for a policy with none."""
-    return 0.0 if state.log_alpha is None else namespace(state.log_alpha.params).exp(state.log_alpha.params)
+class Minibatch(NamedTuple):
+    """The random inputs of one critic update, which are drawn on the host. In a block, each has more leading axes."""
+
+    rows: Float[Array, "... batch width"]
+    """Packed rows: the first step of every window, then the second, and so on."""
+    noise: Float[Array, "... 2 batch actions"]
+    """Standard normal, for the continuous actions proposed at s and at s′."""
+    model_rows: Float[Array, "... batch width"] | None
+    """The models' own minibatch, if they have one."""
+    rarity: Float[Array, "... batch choices"] | None = None
+    """How rarely a log takes each discrete action at these rows, for the behaviour constraint."""
+
+
+class Batch(NamedTuple):
+    """Rows as the networks read them: observations are features, and actions are in the unit box or one-hot."""
+
+    raw: Rows
+    """The stored fields, with actions as the distribution's latents."""
+    observation: Array
+    action: Array
+    next_observation: Array
+    next_action: Array
 
 
 def state_to_tree(state: LearnerState) -> dict[str, np.ndarray]:
+    """Returns the state's arrays by their paths, such as `critics.params.0.1.weight`."""
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
 
 
 def state_from_tree(like: LearnerState, tree: dict[str, np.ndarray]) -> LearnerState:
-    """A model that `tree` lacks keeps its values from `like`, so a loaded policy can change its target."""
+    """A model that `tree` lacks keeps its values from `like`, so that a loaded policy can change its target."""
     expected = state_to_tree(like)
     for name in expected.keys() | tree.keys():
-        optional = name.startswith(("reward_model", "value_model")) and (name in tree) != (name in expected)
-        if not optional and (name not in tree or name not in expected or tree[name].shape != expected[name].shape):
+        in_both = name in tree and name in expected
+        if tree[name].shape != expected[name].shape if in_both else not name.startswith("models."):
             raise InputError(f"These settings change the saved networks ({name}). Keep their sizes as they were.")
     return jax.tree.map_with_path(lambda path, leaf: tree.get(_name(path), leaf), like)
 

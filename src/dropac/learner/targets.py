@@ -13,7 +13,7 @@ from dropac.maths.recursion import doubly_robust_returns, trace_coefficient
 
 
 class ValueModelTerms(NamedTuple):
-    """The outputs of the separate network of Q̂ and V̂."""
+    """The outputs of the value model, a separate network for Q̂ and V̂."""
 
     q: Array
     """Q̂(s, a)"""
@@ -22,93 +22,104 @@ class ValueModelTerms(NamedTuple):
     value: Array
     """V̂(s)"""
     next_q: Array
+    """Q̂(s′, a′)"""
     next_value: Array
+    """V̂(s′)"""
 
 
 class Terms(NamedTuple):
-    """All that a target may read, each [window, windows] and in the critic's units.
+    """All that a target may read. Each is [window, windows], in the critic's units.
 
-    The compiler drops whatever a target leaves unread, so it costs nothing.
+    The compiler drops whatever a target does not read, so that costs nothing.
+
+    Attributes:
+        reward: r, as it was observed.
+        denoised_reward: R̂ + η (r − R̂). It is r for a target with no models.
+        discount: γ, or 0 where the episode terminated.
+        continues: 1 where an action a′ was logged at s′; 0 at an episode's end and at the buffer's head.
+        next_value: The base algorithm's usual next value, from the target critics, with SAC's entropy bonus.
+        next_q: The target critics at (s′, a′).
+        entropy_bonus: The part of `next_value` that is SAC's −α log π.
+        log_ratio: log π(a|s) − log μ(a|s).
+        next_log_ratio: The same at (s′, a′).
+        model: The value model's outputs, for a target that owns one.
     """
 
     reward: Array
     denoised_reward: Array
-    """R̂ + η (r − R̂); the raw reward for a target with no models."""
     discount: Array
-    """γ, or 0 where the episode terminated."""
     continues: Array
-    """1 where an action a′ was logged at s′; 0 at an episode's end and at the buffer's head."""
     next_value: Array
-    """The base algorithm's usual next value, from the target critics, with SAC's entropy bonus."""
     next_q: Array
-    """The target critics at (s′, a′)."""
     entropy_bonus: Array
-    """The part of `next_value` that is SAC's −α log π."""
     log_ratio: Array
-    """log π(a|s) − log μ(a|s)"""
     next_log_ratio: Array
-    """The same at (s′, a′)."""
-    model: ValueModelTerms | None
+    model: ValueModelTerms | None = None
 
 
 class Regression(NamedTuple):
+    """What a target gives."""
+
     returns: Array
+    """[window, windows]"""
     trace: Array | None = None
-    """The coefficients c′ of a multi-step target, for the logged trace length."""
+    """The coefficients c′ of a multi-step target, from which `trace_length` is logged."""
 
 
 @dataclass(frozen=True)
 class CriticTarget:
+    """A critic target.
+
+    Attributes:
+        compute: A JAX function from the terms and the run's settings to the returns.
+        models: The models that are trained for it.
+    """
+
     compute: Callable[[Terms, Config], Regression]
     models: Literal["none", "reward", "reward-and-value"] = "reward"
-    """The models that are trained for it."""
 
 
 def traced(terms: Terms, reward: Array, next_value: Array, next_q: Array, coefficient: Array) -> Regression:
-    """The recursion over each window. Where the trace stops, it bootstraps from the target critics."""
+    """Runs G = r + γ [V̂(s′) + c′ (G′ − Q̂(s′, a′))] backwards over each window.
+
+    Where the trace stops, it bootstraps from the target critics.
+
+    Args:
+        terms: Gives the discounts, and says where each trace stops.
+        reward: r.
+        next_value: V̂(s′).
+        next_q: Q̂(s′, a′).
+        coefficient: c′, as one number or one for each row.
+    """
     follows = terms.continues.at[-1].set(0) > 0
     trace = jnp.where(follows, coefficient, 0)
     next_value = jnp.where(follows, next_value, terms.next_value)
     return Regression(doubly_robust_returns(reward, terms.discount, next_value, next_q, trace), trace)
 
 
-def _coefficient(terms: Terms, config: Config) -> Float[Array, "window windows"]:
+def trace_coefficients(terms: Terms, config: Config) -> Float[Array, "window windows"]:
+    """Returns c′ = λ · min(c_max, ρ′)^p, for the action logged at each s′."""
     return trace_coefficient(terms.next_log_ratio, config.trace_lambda, config.ratio_power, config.ratio_cap)
 
 
-def _one_step(terms: Terms, config: Config) -> Regression:
-    return Regression(terms.denoised_reward + terms.discount * terms.next_value)
+def doubly_robust(terms: Terms, config: Config) -> Regression:
+    """The default: the recursion on denoised rewards, with the target critics as Q̂."""
+    return traced(terms, terms.denoised_reward, terms.next_value, terms.next_q, trace_coefficients(terms, config))
 
 
-def _doubly_robust(terms: Terms, config: Config) -> Regression:
-    values = terms.model or terms
-    return traced(terms, terms.denoised_reward, values.next_value, values.next_q, _coefficient(terms, config))
-
-
-def _peng(terms: Terms, config: Config) -> Regression:
+def peng(terms: Terms, config: Config) -> Regression:
+    """Peng's Q(λ), which needs no ratios."""
     return traced(terms, terms.denoised_reward, terms.next_value, terms.next_value, config.trace_lambda)
 
 
-def _equation_3_1(terms: Terms, config: Config) -> Regression:
-    """Q̂(s, π(s)) + [r + γ Q(s′, π(s′)) − V̂(s)]"""
-    assert terms.model is not None
-    return Regression(terms.model.policy_q + terms.reward + terms.discount * terms.next_value - terms.model.value)
+def one_step(terms: Terms, config: Config) -> Regression:
+    return Regression(terms.denoised_reward + terms.discount * terms.next_value)
 
 
-def _equation_3_2(terms: Terms, config: Config) -> Regression:
-    """Q̂(s, a) + ρ [r + γ Q(s′, a′) − V̂(s)], with ρ clipped, and 1 for a deterministic actor."""
-    assert terms.model is not None
-    ratio = trace_coefficient(terms.log_ratio, 1.0, 1.0, config.ratio_cap) if config.algo == "sac" else 1.0
-    following = jnp.where(terms.continues > 0, terms.next_q + terms.entropy_bonus, terms.next_value)
-    return Regression(terms.model.q + ratio * (terms.reward + terms.discount * following - terms.model.value))
-
-
-TARGETS = {
-    "dr": CriticTarget(_doubly_robust),
-    "dr-separate": CriticTarget(_doubly_robust, "reward-and-value"),
-    "peng": CriticTarget(_peng),
-    "reward-model": CriticTarget(_one_step),
-    "td": CriticTarget(_one_step, "none"),
-    "eq3.1": CriticTarget(_equation_3_1, "reward-and-value"),
-    "eq3.2": CriticTarget(_equation_3_2, "reward-and-value"),
+MAIN_TARGETS = {
+    "dr": CriticTarget(doubly_robust),
+    "peng": CriticTarget(peng),
+    "reward-model": CriticTarget(one_step),
+    "td": CriticTarget(one_step, "none"),
 }
+TARGETS = MAIN_TARGETS  # TEMPORARY

@@ -1,126 +1,129 @@
-"""The one update. It is pure: rows and noise come in, and it does not know where from."""
+"""The one update of every algorithm. It is pure: minibatches come in, and it does not know from where.
+
+A minibatch has batch = window × windows rows, where a window is consecutive steps of one environment. The comments
+describe the default, SAC with the `dr` target. Another algorithm is another `learner.actor`, and another target is
+another `learner.target`.
+"""
 
 from functools import partial
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float
 
 from dropac.errors import InputError
-from dropac.inference.network import Network, forward
 from dropac.learner.actors import ActorInputs
-from dropac.learner.batch import Batch
-from dropac.learner.critics import regress_critics, trained_affine
 from dropac.learner.learner import Learner
-from dropac.learner.models import ValueModel, predicted_reward, reward_model_loss
-from dropac.learner.state import LearnerState, RunningStats, alpha_of
-from dropac.learner.terms import target_terms
+from dropac.learner.models import ModelInputs
+from dropac.learner.state import Batch, LearnerState, Minibatch, RunningStats
+from dropac.learner.targets import Terms
 from dropac.maths.arrays import Array
 from dropac.maths.recursion import trace_lengths
 
 Metrics = dict[str, Array]
-
 _LOG_ALPHA_RANGE = (-14.0, 7.0)
 """Where the target entropy cannot be met, α would otherwise run off to 0 or to infinity."""
 
 
-class Minibatch(NamedTuple):
-    """The random inputs of one critic update."""
-
-    rows: Array
-    """[window · windows, width]: the first step of every window, then the second, and so on."""
-    noise: Array
-    """[2, rows, actions]: standard normal, for the actions proposed at s and at s′."""
-    model_rows: Array | None
-    """The models' own minibatch, if they have one."""
-    rarity: Array | None = None
-
-
 def update(
-    learner: Learner, scales: RunningStats, state: LearnerState, draws: Minibatch
+    learner: Learner, stats: RunningStats, state: LearnerState, minibatches: Minibatch
 ) -> tuple[LearnerState, Metrics]:
-    """One cycle: `policy_delay` critic updates, an actor update, and the Polyak step."""
-    rate = learner.schedule(state.critics.adam.count)
-    state, metrics = jax.lax.scan(partial(update_critic, learner, scales), state, draws, unroll=2)
-    state, actor_metrics = _improve_policy(learner, scales, state, jax.tree.map(lambda x: x[-1], draws), rate)
-    actor = state.actor.soft_update(learner.rule.copy_rate(state.actor.adam.count))
-    state = soft_update_targets(state, learner.config.tau)._replace(actor=actor)
-    return state, metrics | actor_metrics | {"learning_rate": jnp.asarray(rate)}
+    """Runs one cycle: a critic step on each of `policy_delay` sampled minibatches, an actor step, and Polyak."""
+    rate = learner.schedule(state.critics.updates)
+    state, critic_metrics = jax.lax.scan(partial(update_critic, learner, stats), state, minibatches, unroll=2)
+    state, actor_metrics = update_actor(learner, stats, state, jax.tree.map(lambda x: x[-1], minibatches), rate)
+    state = soft_update_targets(state, learner.config.tau)
+    state = state._replace(actor=state.actor.soft_update(learner.actor.polyak_rate(state.actor.updates)))
+    return state, critic_metrics | actor_metrics | {"learning_rate": jnp.asarray(rate)}
+
+
+def update_critic(
+    learner: Learner, stats: RunningStats, state: LearnerState, minibatch: Minibatch
+) -> tuple[LearnerState, Metrics]:
+    rate = learner.schedule(state.critics.updates)
+    # Encode: packed rows [batch, width] become features [batch, features] and actions [batch, actions].
+    batch = learner.encode(minibatch.rows, stats)
+    # Denoise, and bootstrap: r̃, V̂(s′), Q̂(s′, a′) and log ρ′, each [window, windows].
+    terms = target_terms(learner, stats, state, batch, minibatch.noise)
+    # Return: G = r̃ + γ [V̂(s′) + c′ (G′ − Q̂(s′, a′))], backwards over each window, with c′ = λ min(c_max, ρ′)^p.
+    returns, trace = learner.target.compute(terms, learner.config)
+    _require_shape(returns, terms.reward.shape)
+    # Critic step: each Q(s, a) regresses on G [batch]. The reward model R̂ then regresses on r.
+    critics, loss, q = learner.critic.update(state.critics, batch.observation, batch.action, returns.ravel(), rate)
+    state = update_models(learner, stats, state, minibatch, rate)._replace(critics=critics)
+    trace_length = jnp.ones(()) if trace is None else trace_lengths(trace).mean()
+    return state, {"critic_loss": loss, "q": q * stats.reward_scale, "trace_length": trace_length}
+
+
+def target_terms(
+    learner: Learner, stats: RunningStats, state: LearnerState, batch: Batch, noise: Float[Array, "2 batch actions"]
+) -> Terms:
+    """Returns all that a critic target may read."""
+    rows, distribution = batch.raw, learner.distribution
+    denoised = rows.reward
+    if "reward" in state.models:
+        # r̃ = R̂ + η (r − R̂), written so that η = 1 gives exactly r.
+        denoised = rows.reward - (1 - stats.eta) * (rows.reward - learner.predicted_reward(state, batch, stats))
+    head = learner.policy_head(state, batch.observation)
+    next_head = learner.policy_head(state, batch.next_observation)
+    # V̂(s′) = min Q_target(s′, a ~ π) − α log π(a|s′)
+    proposal = learner.actor.propose(next_head, noise[1])
+    next_q = partial(learner.critic.min_q, state.critics.target_params, batch.next_observation)
+    bonus = state.alpha * proposal.entropy_bonus
+    terms = Terms(
+        reward=rows.reward / stats.reward_scale,
+        denoised_reward=denoised / stats.reward_scale,
+        discount=learner.config.gamma * (1 - rows.terminated),
+        continues=rows.continues,
+        next_value=next_q(proposal.action) + bonus,
+        next_q=next_q(batch.next_action),
+        entropy_bonus=bonus,
+        log_ratio=distribution.log_prob(head, rows.action) - rows.log_mu,
+        next_log_ratio=distribution.log_prob(next_head, rows.next_action) - rows.next_log_mu,
+    )
+    inputs = ModelInputs(learner, stats, state, batch, noise)
+    for name, model in learner.models.items():
+        terms = terms._replace(**model.terms(state.models[name].target_params, inputs))
+    return jax.tree.map(lambda term: term.reshape(learner.config.window, -1), terms)
+
+
+def update_actor(
+    learner: Learner, stats: RunningStats, state: LearnerState, minibatch: Minibatch, rate: Array
+) -> tuple[LearnerState, Metrics]:
+    """The actor maximises min Q(s, a ~ π) + α · entropy, and α follows the target entropy."""
+    actor, batch = learner.actor, learner.encode(minibatch.rows, stats)
+    q = partial(learner.critic.min_q, state.critics.params[: actor.n_actor_critics], batch.observation)
+    inputs = ActorInputs(state, batch, minibatch.noise[0], q, minibatch.rarity)
+    (loss, entropy), gradient = jax.value_and_grad(actor.loss, has_aux=True)(state.actor.params, inputs)
+    rate = rate * learner.config.actor_lr_scale
+    state = state._replace(actor=state.actor.apply_gradients(gradient, rate))
+    if state.log_alpha is None:
+        return state, {"actor_loss": loss}
+    log_alpha = state.log_alpha.apply_gradients(entropy - actor.target_entropy, rate)
+    log_alpha = log_alpha._replace(params=log_alpha.params.clip(*_LOG_ALPHA_RANGE))
+    return state._replace(log_alpha=log_alpha), {"actor_loss": loss, "alpha": state.alpha, "entropy": entropy}
+
+
+def update_models(
+    learner: Learner, stats: RunningStats, state: LearnerState, minibatch: Minibatch, rate: Array
+) -> LearnerState:
+    """Takes one gradient step of each model that the target owns."""
+    batch = learner.encode(minibatch.rows if minibatch.model_rows is None else minibatch.model_rows, stats)
+    inputs = ModelInputs(learner, stats, state, batch, minibatch.noise)
+    rate = rate * learner.config.model_lr_scale
+    models = {}
+    for name, model in learner.models.items():
+        gradient = jax.grad(model.loss)(state.models[name].params, inputs)
+        models[name] = state.models[name].apply_gradients(gradient, rate, model.weight_decay(stats))
+    return state._replace(models=models)
 
 
 def soft_update_targets(state: LearnerState, tau: Array) -> LearnerState:
     """The Polyak step of the critics and the models."""
-    reward_model, value_model = (model and model.soft_update(tau) for model in (state.reward_model, state.value_model))
-    return state._replace(critics=state.critics.soft_update(tau), reward_model=reward_model, value_model=value_model)
+    models = {name: model.soft_update(tau) for name, model in state.models.items()}
+    return state._replace(critics=state.critics.soft_update(tau), models=models)
 
 
-def update_critic(
-    learner: Learner, scales: RunningStats, state: LearnerState, draw: Minibatch
-) -> tuple[LearnerState, Metrics]:
-    """One gradient step of the critics and of the target's models."""
-    config, rate, batch = learner.config, learner.schedule(state.critics.adam.count), learner.batch(draw.rows, scales)
-    returns, trace = learner.target.compute(target_terms(learner, state, scales, batch, draw.noise), config)
-    if returns.shape != (expected := (config.window, len(draw.rows) // config.window)):
-        raise InputError(f"The critic target must give returns of shape {expected}, not {returns.shape}.")
-    critics, loss, mean_q = regress_critics(
-        state.critics, batch.observation, batch.action, returns.ravel(), rate, config.normalise_critic
-    )
-    model_batch = batch if draw.model_rows is None else learner.batch(draw.model_rows, scales)
-    state = _fit_models(learner, scales, state, model_batch, draw.noise, rate * config.model_lr_scale)
-    trace_length = jnp.ones(()) if trace is None else trace_lengths(trace).mean()
-    metrics = {"critic_loss": loss, "q": mean_q * scales.reward_scale, "trace_length": trace_length}
-    return state._replace(critics=critics), metrics
-
-
-def _fit_models(
-    learner: Learner, scales: RunningStats, state: LearnerState, batch: Batch, noise: Array, rate: Array
-) -> LearnerState:
-    if state.value_model is not None:
-        gradient = jax.grad(_value_model_loss)(state.value_model.params, learner, scales, state, batch, noise)
-        state = state._replace(value_model=state.value_model.apply_gradients(gradient, rate))
-    if state.reward_model is not None:
-        gradient = jax.grad(reward_model_loss)(state.reward_model.params, batch, scales, learner.config)
-        # Adam divides by the gradient's size, so the same decay restrains the model more when rewards are noisier.
-        model = state.reward_model.apply_gradients(gradient, rate).decay(jnp.minimum(rate * scales.reward_decay, 1))
-        state = state._replace(reward_model=model)
-    return state
-
-
-def _value_model_loss(
-    model: ValueModel, learner: Learner, scales: RunningStats, state: LearnerState, batch: Batch, noise: Array
-) -> Array:
-    """Q̂ by equation 3.4, on R̂. V̂ regresses on Q̂(s, a ~ π): by TD it would learn μ's value."""
-    assert state.value_model is not None and state.reward_model is not None
-    config = learner.config
-
-    def soft_value(of: ValueModel, observation: Array, noise: Array) -> Array:
-        proposal = learner.rule.propose(learner.policy_head(state, observation), noise)
-        return of.q(observation, proposal.action, config) + alpha_of(state) * proposal.entropy_bonus
-
-    reward = predicted_reward(state.reward_model.target_params, batch, scales, config) / scales.reward_scale
-    next_value = soft_value(state.value_model.target_params, batch.next_observation, noise[1])
-    q_target = reward + config.gamma * (1 - batch.raw.terminated) * next_value
-    value_target = soft_value(state.value_model.params, batch.observation, noise[0])
-    q, value = model.q(batch.observation, batch.action, config), model.value(batch.observation, config)
-    return jnp.mean((q - q_target) ** 2 + (value - value_target) ** 2)
-
-
-def _improve_policy(
-    learner: Learner, scales: RunningStats, state: LearnerState, draw: Minibatch, rate: Array
-) -> tuple[LearnerState, Metrics]:
-    rule, batch = learner.rule, learner.batch(draw.rows, scales)
-    q = partial(learner.q, state.critics.params[: rule.n_actor_critics], batch.observation)
-    given = ActorInputs(state, batch, draw.noise[0], q, draw.rarity)
-
-    def loss(actor: Network) -> Any:
-        head = forward(actor, batch.observation, affine=trained_affine)
-        return jax.tree.map(jnp.mean, rule.loss(head, given))
-
-    (actor_loss, entropy), gradient = jax.value_and_grad(loss, has_aux=True)(state.actor.params)
-    rate = rate * learner.config.actor_lr_scale
-    state = state._replace(actor=state.actor.apply_gradients(gradient, rate))
-    if state.log_alpha is None:
-        return state, {"actor_loss": actor_loss}
-    log_alpha = state.log_alpha.apply_gradients(entropy - rule.target_entropy, rate)
-    log_alpha = log_alpha._replace(params=log_alpha.params.clip(*_LOG_ALPHA_RANGE))
-    return state._replace(log_alpha=log_alpha), {"actor_loss": actor_loss, "alpha": alpha_of(state), "entropy": entropy}
+def _require_shape(returns: Array, shape: tuple[int, ...]) -> None:
+    if returns.shape != shape:
+        raise InputError(f"The critic target must give returns of shape {shape}, not {returns.shape}.")

@@ -1,4 +1,4 @@
-"""What lets one function serve NumPy and JAX."""
+"""Lets one function work on both NumPy and JAX arrays."""
 
 import importlib
 from typing import Any, TypeAlias
@@ -10,14 +10,15 @@ Array: TypeAlias = Any
 
 
 def namespace(array: Array) -> Any:
+    """Returns `numpy` or `jax.numpy`."""
     return np if type(array) is np.ndarray else array.__array_namespace__()
 
 
 def maximum(setting: Array | float, floor: float) -> Array:
-    """For a setting, which is a number except in a population."""
+    """Returns the larger of the two. A setting is a float, or in a population a traced array."""
     return max(setting, floor) if isinstance(setting, float) else namespace(setting).maximum(setting, floor)
 
 
 def special(array: Array) -> Any:
-    """SciPy's special functions for this kind of array, imported late because acting needs none."""
+    """Returns SciPy's special functions for this kind of array. They are imported late, as acting needs none."""
     return importlib.import_module("scipy.special" if namespace(array) is np else "jax.scipy.special")

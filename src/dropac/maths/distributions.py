@@ -20,10 +20,10 @@ _LARGEST_INVERTIBLE_TANH = 1 - 1e-6
 @runtime_checkable
 class Distribution(Protocol):
     def mode(self, head: Array) -> Array:
-        """The deterministic action, in the unit box."""
+        """Returns the deterministic action, in the unit box."""
 
     def draw(self, head: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """A sampled latent."""
+        """Returns a sampled latent."""
 
     def log_prob(self, head: Array, latent: Array) -> Array: ...
 
@@ -41,7 +41,7 @@ class SquashedGaussian:
     """tanh of a Gaussian. The latent is the value before the tanh, which saturates."""
 
     def moments(self, head: Array) -> tuple[Array, Array]:
-        """The mean and the log standard deviation before the tanh."""
+        """Returns the mean and the log standard deviation before the tanh."""
         size, xp = head.shape[-1] // 2, namespace(head)
         return head[..., :size], xp.minimum(xp.maximum(head[..., size:], LOG_STD_RANGE[0]), LOG_STD_RANGE[1])
 
@@ -56,8 +56,10 @@ class SquashedGaussian:
         return self.sample(head, rng.standard_normal((*head.shape[:-1], head.shape[-1] // 2), np.float32))
 
     def kl(self, head: Array, other_head: Array) -> Array:
-        """KL(this ‖ other), which the tanh leaves as it is."""
-        xp, (mean, log_std), (other_mean, other_log_std) = namespace(head), *map(self.moments, (head, other_head))
+        """Returns KL(this ‖ other), which the tanh does not change."""
+        xp = namespace(head)
+        mean, log_std = self.moments(head)
+        other_mean, other_log_std = self.moments(other_head)
         mismatch = (xp.exp(2 * log_std) + (mean - other_mean) ** 2) * xp.exp(-2 * other_log_std)
         return (other_log_std - log_std + (mismatch - 1) / 2).sum(-1)
 

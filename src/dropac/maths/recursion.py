@@ -33,7 +33,7 @@ def trace_coefficient(
 
 
 def trace_lengths(trace: Float[Array, "time ..."]) -> Float[Array, "time ..."]:
-    """How many rewards each row's return holds, weighted by the trace: 1 for a one-step target."""
+    """Returns how many rewards each row's return holds, weighted by the trace: 1 for a one-step target."""
     xp = namespace(trace)
     one, zero = xp.ones_like(trace), xp.zeros_like(trace)
     return doubly_robust_returns(one, one, zero, zero, trace)
