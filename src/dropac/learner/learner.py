@@ -1,6 +1,7 @@
 """A learner is an actor, a critic, a critic target and that target's models, chosen by the settings."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import optax
@@ -99,11 +100,14 @@ class Learner:
         """Returns the network's output for π, the policy whose value the critics learn."""
         return self.actor.network.apply(self.actor.bootstrap_params(state), observation)
 
+    @property
+    def reward_model(self) -> RewardModel:
+        """For a target that owns one."""
+        return cast(RewardModel, self.models["reward"])
+
     def predicted_reward(self, state: LearnerState, batch: Batch, stats: RunningStats) -> Array:
         """Returns R̂ in the reward's units, from the reward model's target network."""
-        model = self.models["reward"]
-        assert isinstance(model, RewardModel)
-        return model.predict(state.models["reward"].target_params, batch, stats)
+        return self.reward_model.predict(state.models["reward"].target_params, batch, stats)
 
     batch = encode  # TEMPORARY
 
