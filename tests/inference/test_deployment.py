@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -140,3 +141,25 @@ def test_a_file_from_a_newer_release_is_named(tmp_path):
     save_file({}, tmp_path / "new.safetensors", {"dropac": json.dumps(header | {"format_version": 99})})
     with pytest.raises(dropac.DropacError, match=r"newer release.*version 99.*Upgrade"):
         dropac.load(tmp_path / "new.safetensors")
+
+
+def test_a_loaded_policy_samples_afresh_unless_it_is_seeded():
+    def sample(**options):
+        return dropac.load(FIXTURE, **options).predict([1, 0, 0.5], deterministic=False)[0].item()
+
+    assert sample() != sample()
+    assert sample(seed=3) == sample(seed=3) != sample(seed=4)
+
+
+def test_a_folder_copied_on_macos_still_holds_one_policy(tmp_path):
+    dropac.load(FIXTURE).save(tmp_path / "best")
+    (tmp_path / "._best.safetensors").write_bytes(b"attributes")
+    assert dropac.load(tmp_path).steps == dropac.load(FIXTURE).steps
+
+
+def test_a_stable_baselines_model_is_named(tmp_path):
+    with zipfile.ZipFile(tmp_path / "model.zip", "w") as archive:
+        archive.writestr("data", "{}")
+        archive.writestr("policy.pth", "")
+    with pytest.raises(dropac.DropacError, match=r"is a Stable-Baselines3 model.*warmup_policy"):
+        dropac.load(tmp_path / "model")
