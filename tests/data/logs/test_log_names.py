@@ -56,7 +56,7 @@ def test_a_next_observation_is_never_a_feature(name):
     assert (features(log), log.next_values.ravel().tolist()) == (["age"], [1, 2, 3, 4])
 
 
-@pytest.mark.parametrize("name", ["Unnamed: 0", "index", "row_id"])
+@pytest.mark.parametrize("name", ["Unnamed: 0", "index", "row_id", "episode"])
 def test_an_index_is_a_feature_only_if_it_is_named_in_full(name):
     columns = table(**{name: [5, 1, 9, 3]})
     assert features(read_log(columns, obs="*", one_step=True)) == ["age"]

@@ -51,6 +51,8 @@ def test_returns_and_selection():
     assert log.select([False, True, False]).rewards.tolist() == [0]
     assert log.select([]).returns(1).size == log.select([]).fingerprints().size == 0
     assert read_log(log) is log
+    with pytest.raises(InputError, match="read already"):
+        read_log(log, ends="truncated")
 
 
 def test_fingerprints_depend_on_an_episodes_contents_alone():

@@ -107,6 +107,8 @@ def _leaves(name: str, value: object) -> Iterator[tuple[str, Any]]:
 
 def _fields(name: str, value: Any) -> Iterator[Field]:
     if hasattr(value, "isna") and value.ndim == 1:
+        if value.dtype.name in ("str", "string") and not value.isna().any():
+            return iter([Field(name, len(value), lambda: pa.chunked_array([pa.array(value, pa.large_string())]))])
         value = _pandas_column(value)
     elif isinstance(value, np.ma.MaskedArray):
         value = np.where(np.ma.getmaskarray(value), np.array(None), value.data)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from dropac.errors import InputError
 from dropac.inference.fields import label_key, tidy
 
-Values = NDArray[Any] | pa.ChunkedArray
+Values: TypeAlias = NDArray[Any] | pa.ChunkedArray
 Numbers = NDArray[np.float64]
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -67,9 +67,9 @@ class Cells:
         """NaN for an empty cell, and infinity for a cell that holds anything but a finite number."""
         if isinstance(self.values, np.ndarray):
             if self.values.dtype.kind in "biuf":
-                return self.values.astype(np.float64, copy=False)
+                return np.ascontiguousarray(self.values, np.float64)
         elif _is_numeric(self.values.type):
-            return _to_floats(self.values)
+            return to_floats(self.values)
         elif self.is_stored_as_text:
             with suppress(pa.ArrowInvalid):
                 return _parse_numbers(self.values, self.decimal)
@@ -88,10 +88,11 @@ class Cells:
         return self.values.type in (pa.string(), pa.large_string())
 
     def is_blank(self) -> bool:
-        return bool(np.isnan(self.head(1).numbers).all() and np.isnan(self.numbers).all())
+        return bool(np.isnan(self.sample(slice(1)).numbers).all() and np.isnan(self.numbers).all())
 
-    def head(self, rows: int) -> "Cells":
-        return replace(self, values=self.values[:rows])
+    def sample(self, rows: slice | Indices) -> "Cells":
+        """Returns some of the cells, for a look that costs less than reading them all."""
+        return replace(self, values=self.values[rows] if isinstance(rows, slice) else self.values.take(rows))
 
     def contains(self, pattern: str) -> bool:
         """Returns whether any cell, as it was written, contains the regular expression."""
@@ -169,7 +170,7 @@ class Cells:
         return text
 
     def _written(self, row: int) -> str:
-        text = replace(self, values=self.values[row : row + 1]).text
+        text = self.sample(slice(row, row + 1)).text
         return text.labels[text.codes[0]]
 
     def _parse_number(self, label: str) -> float:
@@ -249,8 +250,10 @@ def _factorize(texts: Iterable[str]) -> tuple[list[str], Indices]:
 def _distinct(values: Values) -> tuple[list[object], Indices]:
     """Returns the cells without repeats, where that is cheap, and each row's index into them."""
     if isinstance(values, pa.ChunkedArray):
+        if pa.types.is_temporal(values.type):
+            values = values.cast(pa.large_string())
         encoded = values.dictionary_encode(null_encoding="encode").combine_chunks()
-        return encoded.dictionary.to_pylist(), np.from_dlpack(encoded.indices)
+        return encoded.dictionary.to_pylist(), np.from_dlpack(encoded.indices).astype(np.int64)
     if values.dtype == object:
         return values.tolist(), np.arange(len(values))
     cells, codes = np.unique(values, return_inverse=True)
@@ -261,7 +264,7 @@ def _is_numeric(kind: pa.DataType) -> bool:
     return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind))
 
 
-def _to_floats(values: pa.ChunkedArray) -> Numbers:
+def to_floats(values: pa.ChunkedArray) -> Numbers:
     floats = values.cast(pa.float64(), safe=False)
     if floats.null_count:
         return floats.to_numpy()
@@ -278,4 +281,4 @@ def _parse_numbers(text: pa.ChunkedArray, decimal: str) -> Numbers:
         text = pc.if_else(pc.equal(text, ""), "nan", text)
     # A cast that fails is slow for every bad cell, so a column of words should fail early.
     text[:100].cast(pa.float64())
-    return _to_floats(text)
+    return to_floats(text)

@@ -14,7 +14,9 @@ from dropac.errors import InputError
 Flags = dict[str, Mask]
 """Whichever of "terminated", "truncated" and "done" the log has."""
 
-_TOLERATED_SHARE = 0.01
+_FLAG_ROLES = ("terminated", "truncated", "done")
+TOLERATED_SHARE = 0.01
+"""Damage to a smaller share of a log gets a note, and is no doubt."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Episodes:
 
     def are_common(self, rows: Indices) -> bool:
         """Returns whether these rows of the log lie in enough of the episodes to change an estimate."""
-        return len(np.unique(np.searchsorted(self.starts, rows, "right"))) > _TOLERATED_SHARE * len(self.ids)
+        return len(np.unique(np.searchsorted(self.starts, rows, "right"))) > TOLERATED_SHARE * len(self.ids)
 
 
 def find_episodes(table: Table, rows: int, columns: dict[str, str], options: ReadOptions) -> Episodes:
@@ -51,7 +53,7 @@ def find_episodes(table: Table, rows: int, columns: dict[str, str], options: Rea
     ids, codes = _episode_codes(table[columns["episode"]]) if "episode" in columns else (None, None)
     clock = _Clock.of(table, columns)
     order = _sorted_rows(rows, codes, clock)
-    flags = {role: table[columns[role]].flags() for role in ("terminated", "truncated", "done") if role in columns}
+    flags = {role: table[name].flags() for role, name in columns.items() if role in _FLAG_ROLES}
     if codes is None and clock is None:
         order = _drop_rows_after_the_goal(flags, rows, table.notes)
     flags = {role: marks[order] for role, marks in flags.items()}
@@ -113,7 +115,7 @@ class _Clock:
             notes.add(
                 f"Episodes that begin after step {first.min():.0f}, and may lack their first rows: {late.sum():,}. "
                 f"Leave them out, or give --column order={self.cells.name} step= if they are whole.",
-                doubt=bool(late.mean() > _TOLERATED_SHARE),
+                doubt=bool(late.mean() > TOLERATED_SHARE),
             )
 
     def _refuse(self, rows: Indices, remedy: str) -> None:
@@ -156,7 +158,7 @@ def _drop_rows_after_the_goal(flags: Flags, rows: int, notes: Notes) -> Indices:
     stays_on = (repeats & flags["truncated"]).any() and repeats.sum() > terminated.sum() / 2
     if not stays_on or terminated[first].mean() > 0.25:
         return every_row
-    earlier_flags = np.cumsum(terminated) - terminated
+    earlier_flags: Indices = np.cumsum(terminated) - terminated
     is_after = earlier_flags > np.maximum.accumulate(earlier_flags * first)
     notes.add(
         f"The terminated flag stays on until the time limit, so each episode ends at its first flag. Rows after that, "
@@ -219,9 +221,10 @@ def _endings(flags: Flags, lengths: Indices, has_ids: bool, options: ReadOptions
         if options.ends is None and flags.keys() == {"truncated"} and terminated.any():
             notes.add(f"Episodes with no flag on their last row, taken as terminated: {terminated.sum():,}.")
     if unfinished.any():
+        remedy = "--column done= and --ends" if "done" in flags else "--ends or --time-limit"
         notes.add(
             f"Episodes that neither terminated nor reached a time limit, taken as unfinished: {unfinished.sum():,}. "
-            "If they are whole, say how they ended with --ends or --time-limit."
+            f"If they are whole, say how they ended with {remedy}."
         )
     return terminated, unfinished
 

@@ -30,7 +30,7 @@ class Log:
     """An episode's last row has exactly one of `terminated` and `truncated`; no other row has either."""
     next_values: NDArray[np.floating]
     has_next: NDArray[np.bool_]
-    """False on a last row for which the log gave no next observation; the row's own stands in."""
+    """False on a last row for which the log gave no next observation; the row's own is used instead."""
     log_propensities: NDArray[np.float64] | None
     starts: NDArray[np.int64]
     episode_ids: NDArray[Any]
@@ -84,11 +84,11 @@ class Log:
         return np.arange(len(self)) - np.repeat(self.starts[:-1], self.lengths)
 
     def returns(self, gamma: float = 1.0) -> NDArray[np.float64]:
-        """Each episode's discounted sum of rewards."""
+        """Returns each episode's discounted sum of rewards."""
         return np.add.reduceat(self.rewards * float(gamma) ** self.steps, self.starts[:-1])
 
     def select(self, episode_indices: ArrayLike) -> "Log":
-        """The episodes at these indices, in the order given, or those that a boolean mask marks."""
+        """Returns the episodes at these indices, in the order given, or those that a boolean mask marks."""
         indices = np.atleast_1d(episode_indices)
         chosen = np.arange(self.n_episodes)[indices if indices.size else slice(0)]
         lengths = self.lengths[chosen]
@@ -120,7 +120,7 @@ class Log:
         return episode_fingerprints(self)
 
     def matched_to(self, schema: LogSchema) -> "Log":
-        """This log with its features, categories and actions in the order of a policy's schema."""
+        """Returns this log with its columns, categories and actions in the order of a policy's schema."""
         if schema == self.schema:
             return self
         order = action_order(self.schema, schema, self.actions)

@@ -16,7 +16,7 @@ def values_in(own: LogSchema, wanted: LogSchema, values: NDArray[np.floating]) -
 
 
 def unknown_categories(own: LogSchema, wanted: LogSchema) -> tuple[str, ...]:
-    """A note for each column with categories that the policy never saw."""
+    """Returns a note for each column with categories that the policy never saw."""
     known = {column_key(column.name): column.categories for column in wanted.observation_columns}
     notes = []
     for column in own.observation_columns:
@@ -31,7 +31,7 @@ def unknown_categories(own: LogSchema, wanted: LogSchema) -> tuple[str, ...]:
 
 
 def action_order(own: LogSchema, wanted: LogSchema, actions: NDArray[Any]) -> NDArray[np.int64]:
-    """Discrete: the policy's index of each log label. Continuous: the log's index of each policy column."""
+    """Returns the policy's index of each of the log's labels, or the log's index of each of the policy's columns."""
     if own.discrete != wanted.discrete:
         kind = "discrete" if wanted.discrete else "continuous"
         raise InputError(

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dropac.data.logs.actions import read_actions, read_log_propensities
 from dropac.data.logs.arrays import frame_table, hdf5_table, mapping_table, npz_table, parquet_table
 from dropac.data.logs.cells import Cells
-from dropac.data.logs.episodes import Episodes, find_episodes
+from dropac.data.logs.episodes import TOLERATED_SHARE, Episodes, find_episodes
 from dropac.data.logs.log import Log
 from dropac.data.logs.minari_data import MinariDataset, dataset_table, find_minari_folder, folder_table
 from dropac.data.logs.observations import read_observations
@@ -30,7 +30,7 @@ from dropac.data.logs.roles import (
     listed,
     looks_like_propensity,
 )
-from dropac.data.logs.table import MAX_CATEGORIES, Table
+from dropac.data.logs.table import Table
 from dropac.data.logs.text_files import CsvTable, json_table
 from dropac.errors import InputError
 from dropac.inference.fields import LogSchema, column_name
@@ -39,6 +39,7 @@ _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _TEXT_FORMATS = {".csv": "csv", ".tsv": "tsv", ".txt": "csv", ".jsonl": "json", ".ndjson": "json", ".json": "json"}
 _BINARY_FORMATS = {".parquet": "parquet", ".pq": "parquet", ".npz": "npz", ".hdf5": "hdf5", ".h5": "hdf5"}
 _MOST_UNUSED_COLUMNS_KEPT = 20
+_SAMPLE_ROWS = 2000
 _NAME_OF_A_TIME = re.compile(r"t|time|date|datetime|timestamp|time_?step|sequence_number|created_at")
 
 
@@ -99,6 +100,8 @@ def read_log(
         encoding=encoding,
     )
     if isinstance(source, Log):
+        if options != ReadOptions():
+            raise InputError("This log has been read already. Give the options with its file, frame or arrays.")
         return source
     with _open_table(source, options) as table:
         return _assemble(table, options)
@@ -232,8 +235,8 @@ def _readable(table: Table, names: list[str], rows: int) -> Iterator[Cells]:
 def _unused_values(table: Table, names: list[str], rows: int) -> Iterator[tuple[str, NDArray[Any]]]:
     """Yields each column of numbers, and each column of a few categories as indices."""
     for cells in _readable(table, names, rows):
-        sample = cells.head(2 * MAX_CATEGORIES)
-        if np.isinf(sample.numbers).any() and len(sample.text.labels) > min(MAX_CATEGORIES, len(sample.numbers) / 2):
+        sample = cells.sample(slice(_SAMPLE_ROWS))
+        if np.isinf(sample.numbers).any() and len(sample.text.labels) > len(sample.numbers) / 2:
             continue
         if np.isinf(cells.numbers).any():
             yield cells.name, cells.text.codes
@@ -243,10 +246,12 @@ def _unused_values(table: Table, names: list[str], rows: int) -> Iterator[tuple[
 
 def _check_unused_times(table: Table, spare: list[str], rows: int, episodes: Episodes) -> None:
     """Doubts the order of the rows if a column that is named like a time runs backwards within episodes."""
+    # Parsing times is slow, and rows that are out of order show among the first ones too.
+    first = episodes.order[:_SAMPLE_ROWS]
+    continues = ~np.isin(np.arange(len(first) - 1), episodes.last_rows)
     for cells in _readable(table, list(filter(_NAME_OF_A_TIME.fullmatch, spare)), rows):
-        backwards = np.diff(cells.times()[episodes.order]) < 0
-        backwards[episodes.last_rows[:-1]] = False
-        if episodes.are_common(np.flatnonzero(backwards)):
+        backwards = continues & (np.diff(cells.sample(first).times()) < 0)
+        if backwards.sum() > TOLERATED_SHARE * continues.sum():
             table.notes.add(
                 f"Column {cells.name!r} runs backwards within episodes, so the rows may be out of order. Give "
                 f"--column order={cells.name} to sort by it, or --column order= if they are in order.",

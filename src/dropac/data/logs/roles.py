@@ -4,7 +4,7 @@ import codecs
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Literal, get_args
@@ -49,15 +49,15 @@ _NUMBERED = re.compile(r"\d+(_\d+)*")
 class ReadOptions:
     """The keywords of `read_log`: what the user says about a log that the log does not say itself."""
 
-    columns: Mapping[str, str]
-    obs: tuple[str, ...]
-    categorical: tuple[str, ...]
-    one_step: bool
-    ends: Ends | None
-    time_limit: int | None
-    actions: ActionKind | None
-    decimal: DecimalMark | None
-    encoding: str | None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    obs: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    one_step: bool = False
+    ends: Ends | None = None
+    time_limit: int | None = None
+    actions: ActionKind | None = None
+    decimal: DecimalMark | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         _check_choice("--ends", self.ends, get_args(Ends))
@@ -242,6 +242,9 @@ def _chosen_observations(
 
 
 def _is_rarely_a_feature(name: str) -> bool:
+    # With --one-step these have no role, but they still tell a row's number or its outcome.
+    if any(name in _SINGLE[role] for role in ("episode", "terminated", "truncated", "done")):
+        return True
     return not name.startswith("obs_") and (looks_like_propensity(name) or bool(_INDEX.fullmatch(name)))
 
 

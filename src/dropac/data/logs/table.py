@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import islice
 from operator import itemgetter
 from typing import Any
 
@@ -15,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from dropac.data.logs.cells import Cells, Indices, Values
+from dropac.data.logs.cells import Cells, Indices, Values, to_floats
 from dropac.data.logs.roles import ActionKind
 from dropac.errors import InputError
 from dropac.inference.fields import column_name
@@ -178,9 +177,11 @@ def arrow_fields(name: str, rows: int, kind: pa.DataType, read: Callable[[], pa.
         return list(Records.of_column(name, read().to_pylist()).fields())
     if not pa.types.is_nested(kind):
         return [Field(name, rows, lambda: _plain_arrow(read()))]
-    children = list(islice(_arrow_children(kind, cache(read)), MAX_COLUMNS + 1))
+    read = cache(read)
+    if width := _vector_width(kind, read):
+        return list(array_fields(name, (rows, width), lambda: to_floats(pc.list_flatten(read()))))
     fields: list[Field] = []
-    for key, child_kind, read_child in children:
+    for key, child_kind, read_child in _arrow_children(kind, read):
         fields += arrow_fields(nested_name(name, key), rows, child_kind, read_child)
         if len(fields) > MAX_COLUMNS:
             return [Field.too_wide(name, rows)]
@@ -190,6 +191,14 @@ def arrow_fields(name: str, rows: int, kind: pa.DataType, read: Callable[[], pa.
 def list_item(lists: pa.ChunkedArray, index: int) -> pa.ChunkedArray:
     """Returns one item of each list, or null where the list is too short."""
     return pc.list_element(pc.list_slice(lists, index, index + 1, return_fixed_size_list=True), 0)
+
+
+def _vector_width(kind: pa.DataType, read: Callable[[], pa.ChunkedArray]) -> int:
+    """Returns the length of a column's lists if they are floats and all of one length, else 0."""
+    if not pa.types.is_floating(getattr(kind, "value_type", pa.null())) or read().null_count:
+        return 0
+    shortest, longest = pc.min_max(pc.list_value_length(read())).as_py().values()
+    return longest if longest and shortest == longest else 0
 
 
 def _arrow_children(
@@ -211,7 +220,7 @@ def _arrow_children(
 
 
 def _plain_arrow(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Returns numbers and bytes as they are, and categories, times and decimals as their values or their text."""
+    """Returns categories as their values, decimals as numbers, and every kind of text in one form."""
     if pa.types.is_dictionary(values.type):
         chunks = [_plain_arrow(pa.chunked_array([chunk.dictionary])).take(chunk.indices) for chunk in values.chunks]
         return pa.chunked_array([each.combine_chunks() for each in chunks])
@@ -219,7 +228,7 @@ def _plain_arrow(values: pa.ChunkedArray) -> pa.ChunkedArray:
         # The direct cast is not always the nearest float.
         return values.cast(pa.string()).cast(pa.float64() if values.type.scale else pa.int64())
     is_plain = pa.types.is_primitive(values.type) or "binary" in str(values.type)
-    return values if is_plain and not pa.types.is_temporal(values.type) else values.cast(pa.large_string())
+    return values if is_plain else values.cast(pa.large_string())
 
 
 class Records:
@@ -272,6 +281,10 @@ class Records:
                 pieces.append((rows, _to_array(cells, types)))
 
     def _add_containers(self, path: tuple[object, ...], rows: Indices, cells: Sequence[Any]) -> None:
+        if set(map(type, cells)) == {list} and len(set(map(len, cells))) == 1:
+            for index, items in enumerate(zip(*cells, strict=True)):
+                self._add((*path, index), rows, items)
+            return
         for key, present, inner in _group_by_key(rows, [_as_mapping(cell) for cell in cells]):
             self._add(path if key is None else (*path, key), present, inner)
 

@@ -28,6 +28,7 @@ _HEAD_LINES = 50
 _READ_CHARACTERS = 2**16
 _CSV_BLOCK_CELLS = 2**19
 _JSON_BLOCK_LINES = 512
+_JSON_REMEDY = "Put one JSON object on each line, or give one array of objects."
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _MAYBE_THOUSANDS = r"^\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*$"
 # A tuple needs a comma, because accountants write a negative number as (0.5).
@@ -255,19 +256,19 @@ def _count(pattern: str, cells: list[str]) -> int:
 
 def json_table(path: Path, options: ReadOptions) -> Table:
     """Reads JSON Lines, or one array of the same objects."""
-    lines = ((number, line) for number, line in enumerate(read_lines(path, options.encoding), 1) if line.strip())
-    first = next(lines, None)
+    first = next(filter(str.strip, read_lines(path, options.encoding)), None)
     if first is None:
         raise InputError("The log is empty. Give one with a line for each step.")
     records = Records()
-    row_numbers: list[int] = []
-    if first[1].lstrip().startswith("["):
-        steps = _parse_json_array(path, options)
-        records.extend(steps)
+    if first.lstrip().startswith("["):
+        steps = _parse_json("".join(read_lines(path, options.encoding)), path)
+        records.extend([_as_record(step, number) for number, step in enumerate(steps, 1)])
         return FieldTable(records.fields(), row_numbers=range(1, len(steps) + 1))
-    lines = chain([first], lines)
+    lines = ((number, line) for number, line in enumerate(read_lines(path, options.encoding), 1) if line.strip())
+    row_numbers: list[int] = []
     while block := dict(islice(lines, _JSON_BLOCK_LINES)):
-        records.extend(_parse_regular_json(list(block.values())) or [_parse_json_line(*x) for x in block.items()])
+        steps = _parse_regular_json(list(block.values()))
+        records.extend(steps or [_as_record(_parse_json(line, path, number), number) for number, line in block.items()])
         row_numbers += block
     return FieldTable(records.fields(), row_numbers=row_numbers)
 
@@ -285,31 +286,22 @@ def _parse_regular_json(lines: list[str]) -> list[dict[str, Any]] | None:
     return records if is_whole and len(records) == len(lines) else None
 
 
-def _parse_json_line(number: int, line: str) -> dict[str, Any]:
-    remedy = "Put one JSON object on each line."
+def _parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    """Parses with the `json` module, which is slower but reads NaN, and says where a fault is."""
     try:
-        record = json.loads(line, object_pairs_hook=_without_repeats)
+        return json.loads(text.rstrip(), object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        raise InputError(f"Row {number}, character {error.pos + 1}: {error.msg}. {remedy}") from error
+        place = f"Row {first_line + error.lineno - 1}, character {error.colno}, of {path}"
+        raise InputError(f"{place}: {error.msg}. {_JSON_REMEDY}") from error
     except ValueError as error:
-        raise InputError(f"Row {number} {error}") from error
-    if not isinstance(record, dict):
-        raise InputError(f"Row {number} holds {line.strip()[:60]!r}. {remedy}")
-    return record
+        where = f"An object in {path}" if text.lstrip().startswith("[") else f"Row {first_line}"
+        raise InputError(f"{where} {error}") from error
 
 
-def _parse_json_array(path: Path, options: ReadOptions) -> list[dict[str, Any]]:
-    remedy = "Give one array of objects, or one object on each line."
-    text = "".join(read_lines(path, options.encoding))
-    try:
-        records = json.loads(text, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}, character {error.colno}: {error.msg}. {remedy}") from error
-    except ValueError as error:
-        raise InputError(f"An object in {path} {error}") from error
-    if not all(isinstance(record, dict) for record in records):
-        raise InputError(f"The array in {path} holds something other than objects. {remedy}")
-    return records
+def _as_record(value: object, row: int) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"Row {row} holds {json.dumps(value)[:60]!r}. {_JSON_REMEDY}")
+    return value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,21 +1,22 @@
 """`write_log`: a log as a file with the standard column names."""
 
 import csv
+import io
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet
 from numpy.typing import NDArray
 from xopen import xopen
 
 from dropac.data.logs.arrays import METADATA_KEY
-from dropac.data.logs.cells import Mask, escape
+from dropac.data.logs.cells import Mask, all_whole, escape
 from dropac.data.logs.log import Log
 from dropac.data.logs.read import file_format
 from dropac.data.logs.roles import next_step_columns
@@ -71,16 +72,26 @@ def _write(log: Log, path: Path) -> None:
             for block in table.to_batches(_BLOCK_ROWS):
                 file.write(msgspec.json.Encoder().encode_lines(block.to_pylist()))
     else:
-        with xopen(path, "wt", encoding="utf-8", newline="", threads=0) as file:
-            csv.writer(file, delimiter="\t" if kind == "tsv" else ",", lineterminator="\n").writerows(_csv_rows(table))
+        _write_csv(table, path, "\t" if kind == "tsv" else ",")
 
 
-def _csv_rows(table: pa.Table) -> Iterator[Sequence[object]]:
-    """Arrow's own writer is not used, because it writes 2.0 as 2, which would read back as a discrete action."""
-    yield table.column_names
-    for block in table.to_batches(_BLOCK_ROWS):
-        columns = (cells.cast(pa.string()) if cells.type == pa.bool_() else cells for cells in block.columns)
-        yield from zip(*(cells.to_pylist() for cells in columns), strict=True)
+def _write_csv(table: pa.Table, path: Path, separator: str) -> None:
+    header = io.StringIO()
+    csv.writer(header, delimiter=separator, lineterminator="\n").writerow(table.column_names)
+    cells = pa.table({name: _for_csv(name, table[name]) for name in table.column_names})
+    with xopen(path, "wb", threads=0) as file:
+        file.write(header.getvalue().encode())
+        pyarrow.csv.write_csv(cells, file, pyarrow.csv.WriteOptions(include_header=False, delimiter=separator))
+
+
+def _for_csv(name: str, column: pa.ChunkedArray) -> pa.ChunkedArray | NDArray[np.str_]:
+    if not pa.types.is_floating(column.type):
+        return column
+    # Arrow writes 2.0 as 2, which would read back as a discrete action.
+    if name.startswith("action_") and all_whole(column.to_numpy()):
+        return column.to_numpy().astype(str)
+    # Text is parsed as float64, and rounding twice can miss a float32 by one bit.
+    return column.cast(pa.float64())
 
 
 def _declared(log: Log) -> Declared:
