@@ -42,3 +42,14 @@ def cli(tmp_path, monkeypatch, capsys):
     (tmp_path / "probes.py").write_text((TESTS / "probes.py").read_text())
     monkeypatch.chdir(tmp_path)
     return Cli(tmp_path, capsys)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def real_draw_seed():
+    """Gives the seed 0 to every agent that has none, so that all tests repeat. Yields the function that it replaces."""
+    from dropac.agents import keywords
+
+    real = keywords.draw_seed
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(keywords, "draw_seed", lambda: 0)
+        yield real

@@ -1,20 +1,25 @@
-"""The Python front. `benchmarks/sb3_compatibility.py` tries the same with the real Stable-Baselines3."""
+"""The Python agents: their keywords, seeds, callbacks and loading."""
+
+import inspect
+import pydoc
 
 import gymnasium as gym
 import numpy as np
 import optax
 import pytest
-from probes import TINY, Probe, counting, same_weights, stored_rows
+from probes import TINY, Probe, same_weights, stored_rows
 
 import dropac
+from dropac.agents import keywords
+from dropac.settings import SETTINGS
 
 
 def test_the_lines_of_a_stable_baselines3_user(tmp_path, capsys):
-    keywords = {"learning_rate": 3e-4, "train_freq": 1, "ent_coef": "auto", "target_entropy": "auto", "seed": None}
-    keywords |= {"policy_kwargs": {"net_arch": [16, 16]}, "batch_size": 16, "learning_starts": 50}
-    model = dropac.SAC("MlpPolicy", gym.make("Pendulum-v1"), tensorboard_log=tmp_path / "tb", **keywords)
+    options = {"learning_rate": 3e-4, "train_freq": 1, "ent_coef": "auto", "target_entropy": "auto", "seed": None}
+    options |= {"policy_kwargs": {"net_arch": [16, 16]}, "batch_size": 16, "learning_starts": 50}
+    model = dropac.SAC("MlpPolicy", gym.make("Pendulum-v1"), tensorboard_log=tmp_path / "tb", **options)
     model.learn(total_timesteps=400, log_interval=4, progress_bar=True)
-    assert "400 of 400" in capsys.readouterr().err and list(tmp_path.glob("tb/SAC/events*"))
+    assert "400 of 400" in capsys.readouterr().err and list(tmp_path.glob("tb/SAC_1/events*"))
     model.save(tmp_path / "sac_pendulum")
     loaded = dropac.SAC.load(tmp_path / "sac_pendulum", env=gym.make("Pendulum-v1"))
     assert loaded.config.hidden == (16, 16) and same_weights(model, loaded)
@@ -29,59 +34,32 @@ def test_the_lines_of_a_stable_baselines3_user(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("keywords", "message"),
+    ("options", "message"),
     [
-        ({"train_freq": 4}, "updates_per_step"),
-        ({"gradient_steps": 8}, "updates_per_step"),
-        ({"action_noise": object()}, "exploration_noise"),
+        ({"train_freq": (4, "episode")}, "updates_per_step"),
+        ({"gradient_steps": 8, "updates_per_step": 2}, "Give only one"),
+        ({"action_noise": object()}, "for TD3 and DDPG"),
+        ({"use_sde": True}, "target_entropy"),
+        ({"exploration_fraction": 0.1}, "target_entropy"),
+        ({"checkpoint_every": 100}, "Give out="),
+        ({"exploration_noise": 0.5}, "no effect"),
         ({"ent_coef": 0.2}, "initial_alpha"),
         ({"policy_kwargs": {"activation_fn": max}}, "hidden"),
-        ({"learning_rate": lambda progress_remaining: 1e-3 * progress_remaining}, "Optax"),
+        ({"learning_rate": lambda step: 1e-3 * 0.99**step}, "Optax"),
         ({"gama": 0.9}, "Did you mean 'gamma'"),
         ({"policy": "CnnPolicy"}, "no images"),
         ({"hidden": 64}, "hidden must be a list"),
         ({"seed": 1.5}, "seed must be a whole number"),
     ],
 )
-def test_other_keywords_are_refused_with_our_name(keywords, message):
+def test_other_keywords_are_refused_with_our_name(options, message):
     with pytest.raises(dropac.DropacError, match=message):
-        dropac.SAC("Pendulum-v1", **keywords)
+        dropac.SAC("Pendulum-v1", **options)
 
 
 def test_a_negative_step_count_is_refused():
     with pytest.raises(dropac.DropacError, match="total_timesteps must be 0 or more"):
         dropac.SAC("Pendulum-v1").learn(-1)
-
-
-class StableBaselinesVecEnv:
-    """The interface of its `VecEnv`, over one environment."""
-
-    num_envs, unwrapped = 1, property(lambda self: self)
-
-    def __init__(self, env):
-        self.env, self.observation_space, self.action_space = env, env.observation_space, env.action_space
-
-    def seed(self, seed):
-        self.env.np_random = np.random.default_rng(seed)
-
-    def reset(self):
-        return self.env.reset()[0][None]
-
-    def step(self, actions):
-        self.actions = actions
-        return self.step_wait()
-
-    def step_wait(self):
-        observation, reward, terminated, truncated, _ = self.env.step(self.actions[0])
-        info, done = {"terminal_observation": observation, "TimeLimit.truncated": truncated}, terminated or truncated
-        return self.reset() if done else observation[None], np.array([reward]), np.array([done]), [info]
-
-
-@pytest.mark.parametrize("ends", [False, True])
-def test_a_vec_env_gives_the_transitions_of_a_plain_one(ends):
-    envs = (counting(3, ends), StableBaselinesVecEnv(counting(3, ends)))
-    plain, wrapped = (stored_rows(dropac.SAC(env, **TINY).learn(10)) for env in envs)
-    assert all(map(np.array_equal, plain, wrapped))
 
 
 def test_callbacks_of_each_kind_run_and_can_stop_training():
@@ -108,7 +86,7 @@ def test_callbacks_of_each_kind_run_and_can_stop_training():
     agent, records = dropac.SAC(Probe(), **TINY), []
     assert agent.learn(100, callback=[EveryStep(), records.append]).num_timesteps == 12
     assert calls == [100, 5, 5, "end"] and records[-1] == {"kind": "callback", "step": 12, "mine": 12}
-    assert agent.learn(100, callback=lambda record: record["step"] < 20).num_timesteps == 20
+    assert agent.learn(100, lambda record: record["step"] < 20, reset_num_timesteps=False).num_timesteps == 20
     assert agent.learn(100, callback=lambda variables, _: not variables["dones"][0]).num_timesteps == 25
 
 
@@ -120,9 +98,9 @@ def test_a_run_that_ends_before_its_first_update_says_when_that_comes(recwarn):
     assert not any("Nothing is learned" in str(each.message) for each in recwarn)
 
 
-@pytest.mark.parametrize("keywords", [{"learning_rate": optax.linear_schedule(1e-3, 0, 64)}, {"schedule": "linear:64"}])
-def test_a_schedule_that_reaches_zero_ends_learning(keywords):
-    agent = dropac.SAC("Pendulum-v1", policy_tau=1, **TINY, **keywords)
+@pytest.mark.parametrize("options", [{"learning_rate": optax.linear_schedule(1e-3, 0, 64)}, {"schedule": "linear:64"}])
+def test_a_schedule_that_reaches_zero_ends_learning(options):
+    agent = dropac.SAC("Pendulum-v1", policy_tau=1, **TINY, **options)
     with pytest.warns(UserWarning, match="learning rate to 0"):
         weights = [agent.learn(steps).policy.actor[0].weight for steps in (0, 120, 100)]
     assert not np.array_equal(weights[0], weights[1]) and np.array_equal(weights[1], weights[2])
@@ -135,3 +113,57 @@ def test_a_target_of_ones_own(tmp_path):
     assert dropac.load(tmp_path).config.target == "custom"
     with pytest.raises(dropac.DropacError, match="target="):
         dropac.resume(tmp_path, env=Probe())
+
+
+def test_an_agent_with_no_seed_draws_one_and_records_it(real_draw_seed, monkeypatch, tmp_path):
+    monkeypatch.setattr(keywords, "draw_seed", real_draw_seed)
+    drawn = dropac.SAC("Pendulum-v1", out=tmp_path, **TINY).learn(90)
+    seed = drawn.config.seed
+    assert dropac.load(tmp_path / f"seed-{seed}").config.seed == dropac.resume(tmp_path).config.seed == seed
+    repeated = dropac.SAC("Pendulum-v1", seed=seed, **TINY).learn(90)
+    assert same_weights(drawn, repeated)
+    assert dropac.SAC("Pendulum-v1", **TINY).config.seed != seed
+    assert dropac.SAC.load(tmp_path, "Pendulum-v1").config.seed != seed
+    assert dropac.SAC.load(repeated.save(tmp_path / "seeded"), "Pendulum-v1").config.seed == seed
+
+
+def test_a_loaded_agent_samples_afresh_unless_it_is_given_a_seed(tmp_path):
+    path = dropac.SAC("Pendulum-v1", seed=1, **TINY).save(tmp_path / "policy")
+
+    def samples(**options):
+        agents = [dropac.SAC.load(path, "Pendulum-v1", **options) for _ in range(2)]
+        return {agent.predict(np.ones(3), deterministic=False)[0].item() for agent in agents}
+
+    assert (len(samples()), len(samples(seed=5))) == (2, 1)
+
+
+def test_a_keyword_given_after_construction_takes_effect_or_is_refused(tmp_path):
+    agent = dropac.SAC(Probe(), out=tmp_path, **TINY).learn(5)
+    loaded = dropac.SAC.load(tmp_path, custom_objects={"gamma": 0.5}, noise="sign-flip:1")
+    loaded.set_env(Probe())
+    assert loaded.gamma == 0.5 and set(stored_rows(loaded.learn(5)).reward) == {-1}
+    refusals = {
+        "change the saved networks": lambda: dropac.SAC.load(tmp_path, preset="textbook"),
+        "entropy weight that it has learned": lambda: dropac.SAC.load(tmp_path, initial_alpha=0.7),
+        "warmup_policy has no effect": lambda: dropac.SAC.load(tmp_path, warmup_policy=abs),
+        "stays in its folder": lambda: dropac.resume(tmp_path, out=tmp_path / "other"),
+        "keeps its updates_per_step": lambda: dropac.resume(tmp_path, gradient_steps=2),
+        "how to read the log": lambda: dropac.SAC.from_log("log.csv", one_step=True),
+        "log_interval must be": lambda: agent.learn(5, log_interval=0),
+        "A callback is": lambda: agent.learn(5, callback="print"),
+        "load it with learning_rate=": lambda: setattr(agent, "learning_rate", 0.1),
+    }
+    for message, attempt in refusals.items():
+        with pytest.raises(dropac.DropacError, match=message):
+            attempt()
+
+
+def test_editors_know_every_keyword_and_help_describes_it():
+    known = keywords.Keywords.__optional_keys__
+    assert known >= SETTINGS.keys() - {"algo"}
+    text = pydoc.render_doc(dropac.TD3, renderer=pydoc.plaintext)
+    assert [name for name in known if name not in text] == []
+    agent = dropac.TD3
+    for function in (agent.from_log, agent.load, agent.learn, agent.evaluate, agent.predict, dropac.resume):
+        arguments = inspect.signature(function).parameters.keys() - {"self"}
+        assert [name for name in arguments if name not in function.__doc__.partition("Args:")[2]] == []

@@ -21,7 +21,9 @@ def agent_for(name, reward, **options):
 @pytest.mark.parametrize(("name", "target"), CASES)
 def test_contract(name, target, tmp_path):
     """With a constant observation, reward 1 and γ 0.9, Q is 10. Taking the time limit for an end gives 3.57."""
-    options = TINY | {"target": target, "gamma": 0.9, "tau": 0.1, "learning_rate": 5e-3, "initial_alpha": 1e-4}
+    options = TINY | {"target": target, "gamma": 0.9, "tau": 0.1, "learning_rate": 5e-3}
+    if name not in ("TD3", "DDPG"):
+        options["initial_alpha"] = 1e-4
     agent, env = agent_for(name, None, **options)
     records = []
     assert agent.learn(2500, callback=records.append) is agent

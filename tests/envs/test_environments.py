@@ -180,12 +180,12 @@ def test_an_endless_evaluation_is_named_and_loses_nothing(tmp_path, monkeypatch)
     assert [(record["step"], record["mean"]) for record in records] == [(30, 7)]
 
 
-def test_an_episode_that_the_user_has_stepped_is_not_continued():
+def test_an_episode_goes_on_at_the_users_word_unless_they_have_stepped_it():
     env = counting()
-    agent = dropac.SAC(env, **TINY).learn(2).learn(1)
+    agent = dropac.SAC(env, **TINY).learn(2).learn(1, reset_num_timesteps=False)
     env.step(np.zeros(1, np.float32))
-    rows = stored_rows(agent.learn(1))
-    assert rows.observation[:, 1].tolist() == [0, 1, 2, 0] and rows.continues.tolist() == [1, 1, 0, 0]
+    rows = stored_rows(agent.learn(1, reset_num_timesteps=False).learn(1))
+    assert rows.observation[:, 1].tolist() == [0, 1, 2, 0, 0] and rows.continues.tolist() == [1, 1, 0, 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, vector
-from probes import Probe, counting
+from probes import TINY, Probe, counting
 
 import dropac
 from dropac.envs.source import opened, opened_for_evaluation, resolved_id
@@ -84,6 +84,14 @@ def test_evaluation_normalises_as_training_does_and_changes_no_statistics():
     assert given.update_running_mean and training.envs[0].obs_rms.count == statistics.count
 
 
+def test_a_resumed_run_keeps_the_statistics_of_an_environment_that_cannot_be_restored(tmp_path):
+    before, after = NormalizeObservation(counting()), NormalizeObservation(counting())
+    dropac.SAC(before, out=tmp_path, **TINY).learn(20)
+    with pytest.warns(UserWarning, match="new episode"):
+        dropac.resume(tmp_path, after)
+    assert after.obs_rms.count == before.obs_rms.count and np.array_equal(after.obs_rms.var, before.obs_rms.var)
+
+
 def test_a_saved_policy_is_not_evaluated_behind_blank_statistics():
     blank = opened_for_evaluation(NormalizeObservation(Probe()), {}, None, None)
     with pytest.raises(dropac.DropacError, match="not with the statistics that the policy was trained with"), blank:
@@ -152,8 +160,8 @@ def test_an_id_gets_its_latest_version():
 
 
 def test_too_many_copies_are_refused_before_any_is_made():
-    with pytest.raises(dropac.DropacError, match="n_envs must be at most"), opened(pytest.fail, {}, None, 10**6):
-        pass
+    with pytest.raises(dropac.DropacError, match="n_envs of 1,000,000"):
+        dropac.SAC(pytest.fail, n_envs=10**6)
 
 
 def test_a_function_that_makes_a_mujoco_task_leaves_no_file(tmp_path):

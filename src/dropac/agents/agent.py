@@ -1,75 +1,132 @@
-"""SAC, TD3, DDPG and EnergyAC, with the habits of Stable-Baselines3."""
+"""SAC, TD3, DDPG and EnergyAC: the Python interface to a run, with the habits of Stable-Baselines3."""
 
-import os
+import inspect
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from dropac.agents.callbacks import Logger, watching
-from dropac.agents.keywords import environment_among, settings_and_code
+from dropac.agents import callbacks, keywords, reporting
+from dropac.agents.buffer import ReplayBuffer
+from dropac.agents.callbacks import Callback, StableBaselinesCallback
+from dropac.agents.keywords import FilePath, Keywords
+from dropac.agents.reporting import AnyLogger
 from dropac.checks import Count, Whole, checked
-from dropac.config import Algo, Config
-from dropac.envs.source import stored_id
+from dropac.config import Config, Options
+from dropac.data.replay import Replay, RowLayout
+from dropac.envs import wrappers
+from dropac.envs.source import EnvSource, stored_id
+from dropac.envs.stepping import Observation
+from dropac.envs.wrappers import AnyEnv
 from dropac.errors import InputError
 from dropac.inference.policy import Policy, load
 from dropac.runs.environments import Environments
 from dropac.runs.folder import RunFolder
-from dropac.runs.run import Run, UserObjects
-from dropac.runs.sinks import Watcher, progress_bars, require_tensorboard, tensorboard
+from dropac.runs.run import Run
+from dropac.runs.sinks import Watcher, require_tensorboard
 from dropac.runs.summary import denoising_in_words
+from dropac.settings import SETTINGS, Algo, describe_settings
+from dropac.training.rollouts import Score
 
-FilePath = str | os.PathLike[str]
+if TYPE_CHECKING:
+    from dropac.data.logs.log import Log
+
+_NEW_ENVIRONMENT: Options = {"env_kwargs": {}, "n_envs": 1, "noise": None}
+"""How a saved policy's run made and corrupted its environment says nothing about another environment."""
 
 
 class Agent:
-    """Learns in an environment, given as an id, an instance or a function that makes one.
+    """Learns a policy in an environment or from a log. Write `SAC(env)`, or `SAC("MlpPolicy", env)`.
 
-    Keywords are the settings of `dropac.config.Config`, and:
+    Args:
+        policy: Stable-Baselines3's `MlpPolicy` or `MultiInputPolicy`, which may come before the environment.
+        env: A Gymnasium id, `module:Id`, a function that makes an environment, or an environment, plain or vector.
+        seed: Seeds every random stream. Without one, a seed is drawn, and `agent.config.seed` tells it.
+        out: A folder for the run's metrics, checkpoints and policies. Without one, nothing is written.
+        eval_env: Where to evaluate. Without it, an id or a function is made a second time. An instance never is.
+        warmup_policy: A function from an observation to an action, which replaces the random warm-up actions.
+        target: Besides a name, a `dropac.targets.CriticTarget` of your own.
+        learning_rate: Besides a number, an Optax schedule, which counts updates, or a function of the share of
+            `learn` that is left, as in Stable-Baselines3.
+        verbose: 1 or more shows progress, on standard error.
+        tensorboard_log: A folder in which each run gets a numbered folder of TensorBoard events.
+        train_freq, gradient_steps: Stable-Baselines3's way to give `updates_per_step`.
+        n_steps: The same for `window`.
+        action_noise: A `NormalActionNoise`, for `exploration_noise`.
+        ent_coef: "auto", or for example "auto_0.1" for `initial_alpha`.
+        target_update_interval: Divides `tau`.
+        policy_kwargs: `net_arch` for `hidden`, and `n_critics`.
+        stats_window_size: The number of recent episodes that a summary averages.
 
-    out: a folder for the run's metrics, checkpoints and policies. Without one, nothing is written.
-    eval_env: where to evaluate. An id or a function is made a second time unless this is given; an instance
-        is never evaluated on.
-    warmup_policy: a function from an observation to an action, which replaces random warm-up actions.
-    verbose: 1 or more shows progress. tensorboard_log: a folder for TensorBoard's events.
+    Every setting below is a keyword too.
     """
 
     algo: ClassVar[Algo]
-    _code: UserObjects
-    _settings: dict[str, Any]
+    verbose: int
+    tensorboard_log: FilePath | None
 
-    def __init__(self, *positional: Any, env: Any = None, policy: Any = None, **keywords: Any) -> None:
-        self._take(keywords, environment_among(positional, policy, env))
+    def __init__(
+        self, *positional: EnvSource, policy: object = None, env: EnvSource = None, **options: Unpack[Keywords]
+    ) -> None:
+        names_policy, env = keywords.split_policy_and_env([*positional, policy, env])
+        self._set_up(options, env)
+        self._gives_vec_env = names_policy
         self._start()
 
-    @classmethod
-    def from_log(cls, log: Any, env: Any = None, **keywords: Any) -> Self:
-        """An agent that learns from a log, or from anything that `dropac.read_log` reads. Steps count updates.
+    def __init_subclass__(cls) -> None:
+        # `help` does not show the docstring of a base class.
+        if cls.__module__ == __name__:
+            cls.__doc__ = f"{cls.__doc__}\n\n{inspect.getdoc(Agent)}\n{describe_settings()}"
 
-        `env` gives the action bounds and the evaluations. It is learned from only after `set_env`.
+    @classmethod
+    def from_log(cls, log: object, env: EnvSource = None, **options: Unpack[Keywords]) -> Self:
+        """Returns an agent that learns from a log. Its steps count updates.
+
+        Args:
+            log: The result of `dropac.read_log`, or anything that it reads without options.
+            env: Gives the action bounds and the evaluations. The agent learns in it only after `set_env`.
+            options: As for the constructor.
         """
         from dropac.data.logs.read import read_log
 
+        for name in options.keys() & inspect.signature(read_log).parameters.keys():
+            raise InputError(f"{name} says how to read the log. Write from_log(dropac.read_log(log, {name}=...)).")
         agent = cls.__new__(cls)
-        agent._take(keywords, env)
+        agent._set_up(options, env)
+        agent._refuse_warmup_policy("an agent from a log")
         agent._start(read_log(log))
         return agent
 
     @classmethod
-    def load(cls, path: FilePath, env: Any = None, **keywords: Any) -> Self:
-        """A saved policy, which can start a new run, from step 0 and an empty buffer. `resume` goes on with one."""
-        saved, agent = load(path), cls.__new__(cls)
+    def load(
+        cls, path: FilePath, env: EnvSource = None, custom_objects: Options | None = None, **options: Unpack[Keywords]
+    ) -> Self:
+        """Returns an agent with a saved policy's networks, optimisers and settings, and an empty buffer.
+
+        To go on with a run exactly where it stopped, use `dropac.resume`.
+
+        Args:
+            path: A policy file, or a run folder with one policy.
+            env: Where to go on learning. Without it, the Gymnasium id that the policy was trained on is used.
+            custom_objects: Stable-Baselines3's way to give more keywords.
+            options: As for the constructor. They replace the saved settings; those that shape the networks cannot.
+        """
+        saved = load(path, checked("seed", options.get("seed"), Whole | None))
         if saved.config.algo != cls.algo:
             name = _CLASSES[saved.config.algo].__name__
             raise InputError(f"{path} holds a {name} policy. Use {name}.load, or dropac.load.")
-        agent._take(keywords, env)
-        # How the earlier run made and corrupted its environment says nothing about a new one.
-        agent._settings = saved.config.reloaded_with(({} if env is None else _NEW_ENVIRONMENT) | agent._settings)
-        agent._saved = saved
-        Config.from_options(agent._settings)
+        agent = cls.__new__(cls)
+        agent._set_up({**(custom_objects or {}), **options}, env, saved)
+        agent._refuse_warmup_policy("a loaded agent")
+        if agent.config.initial_alpha != saved.config.initial_alpha:
+            raise InputError("A loaded agent keeps the entropy weight that it has learned. Leave initial_alpha out.")
+        agent._saved = replace(saved, config=agent.config)
         if env is not None:
             agent._start()
         return agent
@@ -77,112 +134,189 @@ class Agent:
     def learn(
         self,
         total_timesteps: int | None = None,
-        callback: Any = None,
-        log_interval: int | None = None,
+        callback: Callback | Sequence[Callback] | None = None,
+        log_interval: int | None = 4,
         tb_log_name: str | None = None,
-        reset_num_timesteps: bool = False,
+        reset_num_timesteps: bool | None = None,
         progress_bar: bool = False,
-        env: Any = None,
+        env: EnvSource = None,
     ) -> Self:
-        """Trains for this many more steps or, given none, finishes a resumed run.
+        """Trains, and returns the agent.
 
-        A callback, or each of a list, is called with every record and ends training by returning False.
-        Stable-Baselines3's callbacks work too. `reset_num_timesteps` starts new episodes, though the count of steps
-        goes on, and `log_interval` changes nothing. `env` is short for `set_env(env)`.
+        Args:
+            total_timesteps: How many more steps to take. Without it, a resumed run goes to its planned end.
+            callback: A function that gets each record and ends training by returning False, one of
+                Stable-Baselines3's callbacks, or a list of these.
+            log_interval: Episodes between the summaries that `verbose`, `tensorboard_log` and `set_logger` show.
+            tb_log_name: The run's name, for its TensorBoard folder and progress bar. By default, the class's name.
+            reset_num_timesteps: True starts `num_timesteps` at 0, with new episodes and a new TensorBoard folder.
+                False continues all three, also after `load`. By default a loaded agent starts at 0, and any other
+                continues, though with new episodes if its environment may have changed unseen.
+            progress_bar: Shows progress, as `verbose` does.
+            env: Short for `set_env(env)` before the call.
         """
+        listed = callbacks.as_list(callback)
+        checked("log_interval", log_interval, Count | None)
         if env is not None:
             self.set_env(env)
         run = self._run or self._start()
-        if reset_num_timesteps and run.collector is not None:
-            run.collector.episodes.abandon()
         goal = run.goal
         if total_timesteps is not None or goal == 0:
             goal = run.steps + checked("total_timesteps", total_timesteps, Whole)
-        callbacks = callback if isinstance(callback, list | tuple) else [] if callback is None else [callback]
+        self._restart_or_continue(run, reset_num_timesteps)
+        if schedule := self._arguments.progress_schedule:
+            run.loop.set_schedule(keywords.update_schedule(schedule, run.loop, goal, self._reporter.step_offset))
+        name = tb_log_name or type(self).__name__
         shown = progress_bar or self.verbose > 0
         with ExitStack() as stack:
-            watchers = [stack.enter_context(watching(each, self, run, goal)) for each in callbacks]
-            if self.tensorboard_log is not None:
-                folder = Path(self.tensorboard_log) / (tb_log_name or type(self).__name__)
-                watchers.append(stack.enter_context(tensorboard(folder, 0)))
+            watchers = self._reporting(stack, run, name, log_interval, reset_num_timesteps is False)
+            watchers += self._calling_back(stack, run, goal, name, listed)
             if shown:
-                watchers.append(stack.enter_context(self._progress(goal)))
-            run.train(goal, watchers, bool(watchers))
+                watchers.append(stack.enter_context(reporting.progress_bar(name, run, goal)))
+            run.train(goal, watchers, watched=shown or bool(listed) or self.tensorboard_log is not None)
         run.finish()
-        if shown and (words := denoising_in_words(**run.loop.denoising())):  # type: ignore[arg-type]
+        if shown and (words := denoising_in_words(**self.denoising)):  # type: ignore[arg-type]
             print(words, file=sys.stderr)
         return self
 
+    def predict(
+        self, observation: Observation, state: Any = None, episode_start: Any = None, deterministic: bool = True
+    ) -> tuple[np.ndarray, Any]:
+        """Returns the action for one observation, or the actions for a batch, and `state` unchanged.
+
+        Args:
+            observation: As the environment gives it, or a batch of them.
+            state, episode_start: Not used. Stable-Baselines3's helpers pass them.
+            deterministic: False samples the action, as exploration does.
+        """
+        # A policy that was read from a file samples afresh, also if its run had a seed.
+        return (self._saved or self._current_policy()).predict(observation, state, episode_start, deterministic)
+
+    def q_value(self, observation: Observation, action: ArrayLike) -> np.ndarray | float:
+        """Returns the critics' value of `action` at `observation`, or of a batch of each, in the reward's own units.
+
+        SAC's value includes its entropy bonus.
+        """
+        return self._current_policy().q_value(observation, action)
+
+    def evaluate(self, episodes: int = 10, seed: int = 0, stochastic: bool = False) -> Score:
+        """Plays the policy, and returns the fields of `dropac evaluate --json`: `mean`, `interval`, `returns` and more.
+
+        Args:
+            episodes: How many episodes to play, in `eval_env` or in a second copy of the environment.
+            seed: Seeds the environment, and any sampling.
+            stochastic: Samples the actions, in place of the deterministic ones.
+        """
+        policy = self._current_policy()
+        eval_env = self._arguments.objects.eval_env
+        if self._run is not None:
+            envs = self._run.envs
+        else:
+            envs = Environments(self.config, stored_id(policy.env_id) if eval_env is None else None, eval_env)
+        score = envs.evaluate(policy, checked("episodes", episodes, Count), checked("seed", seed, Whole), stochastic)
+        if score is None:
+            raise InputError(
+                "There is no environment to evaluate on. The training one is never used, and no copy is made of an "
+                "instance, of one that records to files, or with eval_episodes=0. Give eval_env=."
+            )
+        return score
+
+    def save(self, path: FilePath) -> Path:
+        """Writes the policy to the file `path`, and returns its path. A name with no extension gets `.safetensors`."""
+        return self.policy.save(path)
+
+    def save_replay_buffer(self, path: FilePath) -> Path:
+        """Writes the buffer to the file `path`, as `save` writes the policy."""
+        return self.replay_buffer.save(Path(path), self._current_policy())
+
+    def load_replay_buffer(self, path: FilePath) -> None:
+        """Replaces the buffer with the one in the file `path`. Its transitions count towards `learning_starts`."""
+        self._loaded_buffer = ReplayBuffer.load(Path(path), self._current_policy())
+        if self._run is not None:
+            self._hand_over_buffer(self._run)
+
+    def set_env(self, env: EnvSource) -> None:
+        """Learns in `env` from now on. The buffer is kept, and with it any log."""
+        if self._run is not None:
+            self._run.switch_to(env)
+        else:
+            self._arguments.objects = self._arguments.objects._replace(env=env)
+            self._start()
+
+    def get_env(self) -> AnyEnv | None:
+        """Returns the training environment, or None while none is open.
+
+        An agent that is used as Stable-Baselines3's are (made with a policy's name or by `load`, or given one of its
+        callbacks) returns a `VecEnv` around plain environments. Any other returns the environment as it was given,
+        or the first of `n_envs`.
+        """
+        stepper = self._run and self._run.envs.stepper
+        if stepper is None:
+            return None
+        return stepper.vec_env if self._gives_vec_env else stepper.envs[0]
+
+    def get_vec_normalize_env(self) -> AnyEnv | None:
+        """Returns Stable-Baselines3's `VecNormalize` around the training environment, or None."""
+        stepper = self._run and self._run.envs.stepper
+        return stepper and wrappers.find_vec_normalize(stepper.envs[0])
+
+    def set_logger(self, logger: AnyLogger) -> None:
+        """Sends the summaries, the learner's metrics and what callbacks record to Stable-Baselines3's `logger`."""
+        self._reporter.logger = logger
+
+    def dump_logs(self) -> None:
+        """Sends a summary of the recent episodes to the logger's outputs now."""
+        self._reporter.dump(self.num_timesteps)
+
+    def close(self) -> None:
+        """Closes the environments that the agent made. An instance that it was given stays open."""
+        if self._run is not None:
+            self._run.close()
+
     @property
     def config(self) -> Config:
-        return self._run.config if self._run else Config.from_options(self._settings)
+        """The value of every setting, as attributes."""
+        return self._run.config if self._run else Config.from_options(self._options())
 
     @property
     def policy(self) -> Policy:
-        """The policy as it is now, which later learning leaves unchanged."""
-        return self._run.loop.policy() if self._run else self._saved  # type: ignore[return-value]
+        """The policy as it is now. Later learning does not change it."""
+        policy = self._current_policy()
+        return policy if policy.steps == self.num_timesteps else replace(policy, steps=self.num_timesteps)
 
     @property
     def num_timesteps(self) -> int:
-        return self._run.steps if self._run else self.policy.steps
+        """The steps taken so far. After `load`, those of the saved policy, until `learn` restarts the count."""
+        return self._reporter.step_offset + (self._run.steps if self._run else 0)
 
     @property
     def denoising(self) -> dict[str, float | None]:
         """`eta`, and the share of the reward's variance that is `unexplained` by the reward model."""
         return (self._run or self._start()).loop.denoising()
 
-    def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
-    ) -> tuple[np.ndarray, Any]:
-        """The action for one observation or the actions for a batch, and `state` unchanged."""
-        return self.policy.predict(observation, state, episode_start, deterministic)
-
-    def q_value(self, observation: Any, action: Any) -> Any:
-        """The critics' estimate, in the reward's own units. SAC's includes its entropy bonus."""
-        return self.policy.q_value(observation, action)
-
-    def evaluate(self, episodes: int = 10, seed: int = 0, stochastic: bool = False) -> dict[str, Any]:
-        """The fields of `dropac evaluate --json`."""
+    @property
+    def replay_buffer(self) -> ReplayBuffer:
+        """The transitions that the agent learns from. `replay_buffer.size()` counts them."""
+        # Asking for the policy writes the latest steps into the buffer.
+        policy = self._current_policy()
         if self._run is not None:
-            envs = self._run.envs
-        else:
-            env = stored_id(self.policy.env_id) if self._code.eval_env is None else None
-            envs = Environments(self.config, env, self._code.eval_env)
-        result = envs.evaluate(
-            self.policy, checked("episodes", episodes, Count), checked("seed", seed, Whole), stochastic
-        )
-        if result is None:
-            raise InputError("There is no environment to evaluate on: the training one is never used. Give eval_env=.")
-        return result
+            return ReplayBuffer(self._run.loop.replay, policy.seen)
+        return self._loaded_buffer or ReplayBuffer(Replay(RowLayout.of(policy.spaces), []), [])
 
-    def save(self, path: FilePath) -> Path:
-        """Writes the policy as one file. A name with no extension gets `.safetensors`."""
-        return self.policy.save(path)
+    @property
+    def env(self) -> AnyEnv | None:
+        """The result of `get_env()`."""
+        return self.get_env()
 
-    def set_env(self, env: Any) -> None:
-        """Learns in this environment from now on. The buffer is kept, and with it any log."""
-        if self._run is not None:
-            self._run.switch_to(env)
-        else:
-            self._code, self._settings = self._code._replace(env=env), self._settings | _NEW_ENVIRONMENT
-            self._start()
+    @property
+    def logger(self) -> AnyLogger:
+        """What Stable-Baselines3's callbacks record their values with."""
+        return self._reporter.logger
 
-    def get_env(self) -> Any:
-        """The training environment, the first if there are several; None while none is open."""
-        stepper = self._run and self._run.envs.stepper
-        return stepper and stepper.envs[0]
-
-    def get_vec_normalize_env(self) -> Any:
-        """Stable-Baselines3's `VecNormalize` around the environment, or None. Its callbacks ask for this."""
-        env = self.get_env()
-        while hasattr(type(env), "step_wait") and not hasattr(type(env), "normalize_obs"):
-            env = vars(env).get("venv")
-        return env if hasattr(type(env), "normalize_obs") else None
-
-    def close(self) -> None:
-        """Closes the environments that the agent made. An instance that it was given stays open."""
-        if self._run is not None:
-            self._run.close()
+    @property
+    def ep_info_buffer(self) -> deque[dict[str, float]]:
+        """The return `r` and the length `l` of each recent training episode."""
+        return self._reporter.episode_infos
 
     def __enter__(self) -> Self:
         return self
@@ -190,58 +324,129 @@ class Agent:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _take(self, keywords: dict[str, Any], env: Any) -> None:
-        """Sorts the keywords into the agent's own, the user's code and the run's settings."""
-        settings, code = settings_and_code(keywords, env)
-        if settings.setdefault("algo", self.algo) != self.algo:
-            raise InputError(f"The class chooses the algorithm: leave algo= out of {type(self).__name__}(...).")
-        self._code = code
-        self._out: FilePath | None = settings.pop("out", None)
-        self.verbose: int = settings.pop("verbose", 0)
-        self.tensorboard_log: FilePath | None = settings.pop("tensorboard_log", None)
+    # Hidden from type checkers, which would otherwise accept any attribute.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            if name in SETTINGS:
+                return getattr(self.config, name)
+            if name in ("observation_space", "action_space") and self._run and self._run.envs.stepper:
+                return getattr(self._run.envs.stepper, name)
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if name in Keywords.__optional_keys__ - {"verbose", "tensorboard_log"}:
+                raise InputError(
+                    f"Setting agent.{name} would have no effect. Save the agent, and load it with {name}=."
+                )
+            super().__setattr__(name, value)
+
+    def _set_up(self, options: Mapping[str, Any], env: EnvSource, saved: Policy | None = None) -> None:
+        """Does the part of construction that every way of making an agent shares."""
+        self._arguments = keywords.sort_keywords(options, self.algo, env)
+        self.verbose = self._arguments.verbose
+        self.tensorboard_log = self._arguments.tensorboard_log
         if self.tensorboard_log is not None:
             require_tensorboard()
-        self.logger = Logger()
         self._run: Run | None = None
-        self._saved: Policy | None = None
-        self._settings = settings
+        self._saved = saved
+        """The policy that `load` read, until the first `learn`."""
+        self._loaded_buffer: ReplayBuffer | None = None
+        """A buffer that waits for the run to start."""
+        self._gives_vec_env = saved is not None
+        self._reporter = reporting.Reporter(self._arguments.stats_window_size)
+        self._reporter.step_offset = saved.steps if saved else 0
 
-    def _start(self, log: Any = None) -> Run:
-        if self.config.tensorboard and self._out is None:
-            raise InputError("tensorboard=True writes into the run folder. Give out=, or use tensorboard_log=.")
-        if self._code.env is None and self._saved is not None:
-            self._code = self._code._replace(env=stored_id(self._saved.env_id))
-        if log is None:
-            run = Run.online(self._settings, self._code, self._saved)
-        else:
-            run = Run.from_log(self._settings, self._code, log)
-        if self._out is not None:
-            run.record_into(Path(self._out))
+    def _refuse_warmup_policy(self, kind: str) -> None:
+        if self._arguments.objects.warmup_policy is not None:
+            raise InputError(f"warmup_policy has no effect, because {kind} acts with its own policy. Leave it out.")
+
+    def _options(self) -> Options:
+        """Returns the settings for the run: the user's, on top of a loaded policy's."""
+        settings = self._arguments.settings
+        if self._saved is None:
+            return settings
+        changes = {**({} if self._arguments.objects.env is None else _NEW_ENVIRONMENT), **settings}
+        return self._saved.config.reloaded_with(changes, self._saved.spaces.actions.discrete)
+
+    def _current_policy(self) -> Policy:
+        policy = self._run.loop.policy() if self._run else self._saved
+        assert policy is not None
+        return policy
+
+    def _start(self, log: "Log | None" = None) -> Run:
+        arguments = self._arguments
+        for name in ("tensorboard", "checkpoint_every"):
+            if arguments.settings.get(name) and arguments.out is None:
+                raise InputError(f"{name} is about the run's folder, and there is none. Give out=.")
+        run = self._new_run(log)
+        with run.envs.closed_on_error():
+            if self._saved is not None:
+                wrappers.require_statistics(run.envs.open().envs[0])
+            self._hand_over_buffer(run)
+        if arguments.out is not None:
+            run.record_into(Path(arguments.out))
         self._run = run
         return run
 
-    @contextmanager
-    def _progress(self, goal: int) -> Iterator[Watcher]:
-        name = type(self).__name__
-        with progress_bars({name: goal}) as show:
+    def _new_run(self, log: "Log | None") -> Run:
+        options = dict(self._options())
+        objects = self._arguments.objects
+        if objects.env is None and self._saved is not None:
+            objects = objects._replace(env=stored_id(self._saved.env_id))
+        seeded = "seed" in options.get("given", options)
+        if not seeded:
+            options["seed"] = keywords.draw_seed()
+        run = Run.online(options, objects, self._saved) if log is None else Run.from_log(options, objects, log)
+        if not seeded:
+            # It is not the user's choice, so a run that starts from this one's policy draws its own.
+            run.config.given.pop("seed", None)
+        return run
 
-            def watch(records: list[Any]) -> None:
-                for record in records:
-                    show(name, record)
+    def _hand_over_buffer(self, run: Run) -> None:
+        if self._loaded_buffer is not None:
+            run.loop.seen = [*run.loop.seen, *self._loaded_buffer.seen]
+            run.replace_replay(self._loaded_buffer.replay)
+            self._loaded_buffer = None
 
-            yield watch
-            show(name, {"kind": "end", "step": self.num_timesteps})
+    def _restart_or_continue(self, run: Run, reset: bool | None) -> None:
+        if reset or (reset is None and self._saved is not None):
+            self._reporter.restart(run)
+        self._saved = None
+        if run.envs.stepper is not None:
+            run.envs.stepper.continue_episodes = None if reset is None else not reset
+
+    def _reporting(
+        self, stack: ExitStack, run: Run, name: str, log_interval: int | None, continue_latest: bool
+    ) -> list[Watcher]:
+        watchers = []
+        if self.tensorboard_log is not None:
+            stem = Path(self.tensorboard_log) / name
+            watchers.append(stack.enter_context(self._reporter.tensorboard(stem, continue_latest)))
+        return [*watchers, stack.enter_context(self._reporter.summaries(run, log_interval, self.verbose > 0))]
+
+    def _calling_back(self, stack: ExitStack, run: Run, goal: int, name: str, listed: list[Callback]) -> list[Watcher]:
+        self._gives_vec_env |= any(isinstance(callback, StableBaselinesCallback) for callback in listed)
+        variables = {"self": self, "total_timesteps": goal + self._reporter.step_offset, "tb_log_name": name}
+        rollout = self._arguments.rollout
+        return [stack.enter_context(callbacks.watching(each, run, goal, rollout, variables)) for each in listed]
 
 
 class SAC(Agent):
+    """Soft Actor-Critic, for continuous actions."""
+
     algo = "sac"
 
 
 class TD3(Agent):
+    """Twin Delayed DDPG, for continuous actions."""
+
     algo = "td3"
 
 
 class DDPG(Agent):
+    """Deep Deterministic Policy Gradient, for continuous actions."""
+
     algo = "ddpg"
 
 
@@ -252,20 +457,26 @@ class EnergyAC(Agent):
 
 
 _CLASSES: dict[str, type[Agent]] = {kind.algo: kind for kind in (SAC, TD3, DDPG, EnergyAC)}
-_NEW_ENVIRONMENT: dict[str, Any] = {"env_kwargs": {}, "n_envs": 1, "noise": None}
 
 
-def resume(path: FilePath, env: Any = None, **keywords: Any) -> Agent:
-    """The agent of a run folder, at its last checkpoint. `learn()` finishes the run, and `learn(n)` adds n steps.
+def resume(path: FilePath, env: EnvSource = None, **options: Unpack[Keywords]) -> Agent:
+    """Returns the agent of a run folder, at its last checkpoint. `learn()` finishes the run; `learn(n)` adds n steps.
 
-    Whatever was given as a Python object is given again: the environment, `eval_env`, a custom `target`, a
-    schedule as `learning_rate`, and `warmup_policy`.
+    Args:
+        path: The folder of one seed, or a folder that holds exactly one.
+        env: The environment again, unless it was given as a Gymnasium id.
+        options: What was given as a Python object, again: `eval_env`, `target`, `learning_rate` and `warmup_policy`.
+            Also `verbose`, `tensorboard_log`, and the settings that do not change what is learned, such as `device`.
     """
     folder, *others = RunFolder.found_in(Path(path))
     if others:
         raise InputError(f"{path} holds {len(others) + 1} seeds. Name one of them, such as {folder.path}.")
+    if options.get("out") is not None:
+        raise InputError(
+            "out= has no effect: a run stays in its folder. To keep the run as it is, copy the folder and resume that."
+        )
     kind = _CLASSES[folder.manifest().config.algo]
     agent = kind.__new__(kind)
-    agent._take(keywords, env)
-    agent._run = Run.resume(folder, agent._code, agent._settings)
+    agent._set_up(options, env)
+    agent._run = Run.resume(folder, agent._arguments.objects, agent._arguments.settings)
     return agent

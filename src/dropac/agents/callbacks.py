@@ -1,103 +1,149 @@
-"""The user's callbacks: ours, which take a record, and Stable-Baselines3's, which run at every step."""
+"""Runs the user's callbacks: ours, which take a record, and Stable-Baselines3's, which run at every step."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array
 
+from dropac.agents.keywords import Rollout
+from dropac.agents.reporting import Logger, last_infos
 from dropac.errors import InputError
 from dropac.runs.run import Run
 from dropac.runs.sinks import Watcher
 from dropac.training.loop import Record
 
+Variables = dict[str, Any]
+"""What Stable-Baselines3's callbacks know as `locals`. Its entry `self` is the agent."""
 
-class Logger:
-    """Takes what Stable-Baselines3's callbacks record, and passes it on as records of kind `callback`."""
 
-    def __init__(self) -> None:
-        self.name_to_value: dict[str, Any] = {}
-        self.unsent: dict[str, Any] = {}
+@runtime_checkable
+class StableBaselinesCallback(Protocol):
+    """The part of Stable-Baselines3's `BaseCallback` that every such callback must have."""
 
-    def record(self, key: str, value: Any, exclude: Any = None) -> None:
-        self.name_to_value[key] = value
-        if isinstance(value, int | float | np.number):
-            self.unsent[key] = float(value)
+    def init_callback(self, model: Any) -> None: ...
 
-    def dump(self, step: int = 0) -> None:
-        """Recorded values are sent after every step, so there is nothing to wait for."""
+    def on_training_start(self, locals_: Variables, globals_: Variables) -> None: ...
+
+    def update_locals(self, locals_: Variables) -> None: ...
+
+    def on_step(self) -> bool: ...
+
+    def on_training_end(self) -> None: ...
+
+
+Callback = Callable[[Record], object] | Callable[[Variables, Variables], object] | StableBaselinesCallback
+
+
+def as_list(callbacks: Callback | Sequence[Callback] | None) -> list[Callback]:
+    """Returns the argument `callback` of `learn` as a list. Refuses what is not a callback."""
+    listed = list(callbacks) if isinstance(callbacks, Sequence) else [] if callbacks is None else [callbacks]
+    for callback in listed:
+        if isinstance(callback, type) or not (callable(callback) or isinstance(callback, StableBaselinesCallback)):
+            raise InputError(
+                f"A callback is a function of one record, or an instance of Stable-Baselines3's; got {callback!r}."
+            )
+    return listed
 
 
 @contextmanager
-def watching(callback: Any, agent: Any, run: Run, goal: int) -> Iterator[Watcher]:
-    variables = {"self": agent, "total_timesteps": goal}
-    if hasattr(callback, "init_callback"):
-        callback.init_callback(agent)
-        callback.on_training_start(variables, {})
-
-        def on_step(step_variables: dict[str, Any], _: dict[str, Any]) -> bool:
-            callback.update_locals(step_variables)
-            return callback.on_step()
-
-        yield _at_every_step(on_step, variables, run)
+def watching(callback: Callback, run: Run, goal: int, rollout: Rollout, variables: Variables) -> Iterator[Watcher]:
+    """Yields a watcher that calls `callback` while `run` trains to the step `goal`."""
+    if isinstance(callback, StableBaselinesCallback):
+        callback.init_callback(variables["self"])
+        callback.on_training_start(dict(variables), {})
+        yield _at_every_step(_Rollouts(callback, run, goal, rollout).on_step, run, variables)
         callback.on_training_end()
-    elif not callable(callback):
-        raise InputError(f"A callback is a function of one record, or one of Stable-Baselines3's; got {callback!r}.")
-    elif _required_arguments(callback) == 2:
-        yield _at_every_step(callback, variables, run)
+    elif _count_required_arguments(callback) == 2:
+        yield _at_every_step(callback, run, variables)
     else:
-        yield lambda records: not any([_says_stop(callback(record)) for record in records])  # noqa: C419
+        yield _for_every_record(callback)
 
 
-def _at_every_step(on_step: Callable[..., Any], variables: dict[str, Any], run: Run) -> Watcher:
-    last_step, logger = run.steps, variables["self"].logger
+class _Rollouts:
+    """Calls a Stable-Baselines3 callback at each step, and its rollout hooks around each `rollout`."""
+
+    def __init__(self, callback: StableBaselinesCallback, run: Run, goal: int, rollout: Rollout) -> None:
+        self.callback = callback
+        self.run = run
+        self.goal = goal
+        self.rollout = rollout
+        self._start_rollout()
+
+    def on_step(self, variables: Variables, _globals: Variables) -> bool:
+        self.callback.update_locals(variables)
+        if _says_stop(self.callback.on_step()):
+            return False
+        self.progress += 1 if self.rollout.unit == "step" else int(variables["dones"].sum())
+        if self.progress >= self.rollout.length or self.run.steps >= self.goal:
+            self._call_hook("on_rollout_end")
+            self._start_rollout()
+        return True
+
+    def _start_rollout(self) -> None:
+        self.progress = 0
+        if self.run.steps < self.goal:
+            self._call_hook("on_rollout_start")
+
+    def _call_hook(self, name: str) -> None:
+        if hook := getattr(self.callback, name, None):
+            hook()
+
+
+def _for_every_record(callback: Callable[..., object]) -> Watcher:
+    def watch(records: list[Record]) -> bool:
+        # The callback sees all of the step's records, also after it has said to stop.
+        answers = [callback(record) for record in records]
+        return not any(map(_says_stop, answers))
+
+    return watch
+
+
+def _at_every_step(on_step: Callable[..., object], run: Run, variables: Variables) -> Watcher:
+    last_step = run.steps
 
     def watch(records: list[Record]) -> bool:
         nonlocal last_step
+        # A watcher is also called after an evaluation, which is not a step.
         if run.steps == last_step:
             return True
         last_step = run.steps
         answer = on_step(variables | _step_variables(run, records), {})
-        if logger.unsent:
-            records.append({"kind": "callback", "step": last_step} | logger.unsent)
-            logger.unsent = {}
+        logger = variables["self"].logger
+        if isinstance(logger, Logger) and (values := logger.take_metrics()):
+            records.append(values | {"kind": "callback", "step": last_step})
         return not _says_stop(answer)
 
     return watch
 
 
-def _step_variables(run: Run, records: list[Record]) -> dict[str, Any]:
+def _step_variables(run: Run, records: list[Record]) -> Variables:
+    """Returns the latest step as a `VecEnv` gives it, with one entry for each environment."""
     if run.collector is None:
         return {"rewards": np.zeros(0), "dones": np.zeros(0, bool), "infos": []}
-    episodes = run.collector.episodes
-    transitions = [transition for transition in episodes.last_transitions if transition is not None]
-    dones = [transition.terminated or transition.truncated for transition in transitions]
-    ended = (record for record in records if record["kind"] == "episode")
-    infos = [
-        transition.info | ({"episode": _monitor_info(next(ended))} if done else {})
-        for transition, done in zip(transitions, dones, strict=True)
-    ]
-    rewards = np.array([transition.reward for transition in transitions])
+    stepper = run.collector.episodes.stepper
+    transitions = run.collector.episodes.last_transitions
+    ended = last_infos(records, run)
+    space = stepper.observation_space
     return {
-        "new_obs": episodes.stepper.features,
-        "rewards": rewards,
-        "dones": np.array(dones),
-        "infos": infos,
+        "actions": stepper.last_actions,
+        "new_obs": concatenate(space, stepper.observations, create_empty_array(space, stepper.count)),
+        "rewards": np.array([transition.reward if transition else 0.0 for transition in transitions]),
+        "dones": np.array([index in ended for index in range(stepper.count)]),
+        "infos": [ended.get(i, transition.info if transition else {}) for i, transition in enumerate(transitions)],
     }
 
 
-def _monitor_info(episode: Record) -> dict[str, float]:
-    return {"r": episode["observed_return"], "l": episode["length"]}
-
-
-def _says_stop(answer: Any) -> bool:
+def _says_stop(answer: object) -> bool:
     return answer is False or answer is np.False_
 
 
-def _required_arguments(function: Callable[..., Any]) -> int:
+def _count_required_arguments(function: Callable[..., object]) -> int:
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:
+        # Some built-in functions, such as `print`, have no signature.
         return 1
-    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+    return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)

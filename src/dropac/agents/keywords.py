@@ -1,80 +1,304 @@
-"""Turns a constructor's keywords, Stable-Baselines3's among them, into settings and code."""
+"""An agent's keywords: their types, and the translation of Stable-Baselines3's into settings."""
 
-from typing import Any
+import inspect
+import os
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from dropac.checks import Count, NonNegative, Positive, Whole, checked
+from dropac.config import whole_windows
+from dropac.envs.source import EnvSource, is_instance
 from dropac.errors import InputError
 from dropac.learner.targets import CriticTarget
 from dropac.runs.run import UserObjects
+from dropac.settings import Algo, Device, Settings, TargetName
+from dropac.training.loop import Loop
 
-# For each of Stable-Baselines3's keywords that we lack: the values that mean what we do anyway, and our way.
-_FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
-    "train_freq": ((1, (1, "step")), "Use updates_per_step, which is gradient_steps / train_freq."),
-    "gradient_steps": ((1, -1), "Use updates_per_step, which is gradient_steps / train_freq."),
-    "action_noise": ((None,), "Use exploration_noise, a standard deviation for actions in [-1, 1]."),
-    "ent_coef": (("auto",), "The entropy weight is always tuned: use initial_alpha and target_entropy."),
-    "n_steps": ((1,), "Use window, with the target 'dr' or 'peng'."),
-    "target_update_interval": ((1,), "Use tau and policy_delay."),
-    "replay_buffer_class": ((None,), "dropac has one buffer: use buffer_size."),
-    "replay_buffer_kwargs": ((None, {}), "dropac has one buffer: use buffer_size."),
-    "optimize_memory_usage": ((False,), "Use buffer_size."),
-    "use_sde": ((False,), "dropac has no state-dependent exploration: use target_entropy."),
-    "sde_sample_freq": ((-1,), "dropac has no state-dependent exploration: use target_entropy."),
-    "use_sde_at_warmup": ((False,), "Use warmup_policy."),
-    "stats_window_size": ((100,), "Every episode is recorded: use out= or a callback."),
-    "custom_objects": ((None, {}), "Pass the settings to change as keywords."),
+FilePath = str | os.PathLike[str]
+ProgressSchedule = Callable[[float], float]
+"""Stable-Baselines3's kind of schedule: its argument falls from 1 to 0 during `learn`."""
+_Values = dict[str, Any]
+
+
+class Keywords(Settings, total=False):
+    """All that an agent takes as keywords. `help(dropac.SAC)` describes each."""
+
+    seed: int | None
+    target: TargetName | CriticTarget
+    learning_rate: float | optax.Schedule | ProgressSchedule
+    target_entropy: float | Literal["auto"] | None
+    device: Device
+    out: FilePath | None
+    eval_env: EnvSource | None
+    warmup_policy: Callable[[Any], Any] | None
+    verbose: int
+    tensorboard_log: FilePath | None
+    # Stable-Baselines3's names, which are translated.
+    train_freq: int | tuple[int, Literal["step", "episode"]]
+    gradient_steps: int
+    n_steps: int
+    action_noise: object
+    ent_coef: str
+    target_update_interval: int
+    policy_kwargs: Mapping[str, Any] | None
+    stats_window_size: int
+
+
+class Rollout(NamedTuple):
+    """Stable-Baselines3's `train_freq`: what happens between a callback's two rollout hooks."""
+
+    length: int = 1
+    unit: Literal["step", "episode"] = "step"
+
+
+@dataclass
+class Arguments:
+    """An agent's keywords, checked and sorted by where they go."""
+
+    settings: _Values
+    objects: UserObjects
+    out: FilePath | None = None
+    verbose: int = 0
+    tensorboard_log: FilePath | None = None
+    stats_window_size: int = 100
+    rollout: Rollout = field(default_factory=Rollout)
+    progress_schedule: ProgressSchedule | None = None
+
+
+class _NoEquivalent(NamedTuple):
+    accepted: tuple[object, ...]
+    """The values that ask for what dropac does anyway."""
+    remedy: str
+
+
+_ONE_BUFFER = "dropac has one kind of buffer, whose size is buffer_size."
+_NO_SDE = "dropac has no state-dependent exploration. To explore more, raise target_entropy."
+_NO_EPSILON = "EnergyAC explores by sampling from its policy. To explore more, raise target_entropy."
+_NO_EQUIVALENT = {
+    "replay_buffer_class": _NoEquivalent((None,), _ONE_BUFFER),
+    "replay_buffer_kwargs": _NoEquivalent((None, {}), _ONE_BUFFER),
+    "optimize_memory_usage": _NoEquivalent((False,), _ONE_BUFFER),
+    "use_sde": _NoEquivalent((False,), _NO_SDE),
+    "sde_sample_freq": _NoEquivalent((-1,), _NO_SDE),
+    "use_sde_at_warmup": _NoEquivalent((False,), "Use warmup_policy."),
+    "exploration_fraction": _NoEquivalent((), _NO_EPSILON),
+    "exploration_initial_eps": _NoEquivalent((), _NO_EPSILON),
+    "exploration_final_eps": _NoEquivalent((), _NO_EPSILON),
+    "max_grad_norm": _NoEquivalent((), "dropac scales rewards, and does not clip gradients. Leave it out."),
 }
-_POLICY_KEYWORDS = {"net_arch": "hidden", "n_critics": "n_critics"}
-_POLICY_NAMES = ("MlpPolicy", "MultiInputPolicy")
+_ACCEPTED_POLICY_KWARGS = {
+    "activation_fn": "ReLU",
+    "optimizer_class": "Adam",
+    "features_extractor_class": "FlattenExtractor",
+    "share_features_extractor": False,
+    "use_sde": False,
+}
+"""Entries of `policy_kwargs` at the value, or the name of the class, that matches what dropac does."""
+_POLICY_NAMES = ("MlpPolicy", "MultiInputPolicy", "SACPolicy", "TD3Policy", "DQNPolicy")
+_SCHEDULE_POINTS = 1001
 
 
-def environment_among(positional: tuple[Any, ...], policy: Any, env: Any) -> Any:
-    """The environment in `SAC(env)`, `SAC("MlpPolicy", env)` or their keyword forms."""
-    arguments = [argument for argument in (policy, *positional, env) if argument is not None]
-    name = getattr(arguments[0], "__name__", arguments[0]) if arguments else None
-    if isinstance(name, str) and name.endswith("Policy"):
-        if name not in (*_POLICY_NAMES, "SACPolicy", "TD3Policy"):
-            raise InputError(f"{name} is not supported: dropac has {' and '.join(_POLICY_NAMES)}, and no images.")
-        arguments = arguments[1:]
-    if len(arguments) != 1:
+def draw_seed() -> int:
+    """Returns a seed for an agent that was given none."""
+    # Stable-Baselines3's `set_random_seed` seeds this generator, and a forked process gets a new one.
+    return random.randrange(2**31)
+
+
+def split_policy_and_env(arguments: Sequence[object]) -> tuple[bool, EnvSource]:
+    """Returns whether a policy is named, as in `SAC("MlpPolicy", env)` but not in `SAC(env)`, and the environment."""
+    given = [argument for argument in arguments if argument is not None]
+    names = [getattr(argument, "__name__", argument) for argument in given]
+    policies = [name for name in names if isinstance(name, str) and name.endswith("Policy")]
+    if policies and policies[0] not in _POLICY_NAMES:
+        raise InputError(f"{policies[0]} is not supported: dropac has MlpPolicy and MultiInputPolicy, and no images.")
+    envs = [argument for argument, name in zip(given, names, strict=True) if name not in policies]
+    if len(envs) != 1:
         raise InputError("Give one environment (an id, an instance or a function), and settings as keywords.")
-    return arguments[0]
+    return bool(policies), envs[0]
 
 
-def settings_and_code(keywords: dict[str, Any], env: Any) -> tuple[dict[str, Any], UserObjects]:
-    settings = _without_foreign(keywords)
-    target = settings["target"] if isinstance(settings.get("target"), CriticTarget) else None
-    if target is not None:
-        settings["target"] = "custom"
-    schedule = settings.pop("learning_rate") if callable(settings.get("learning_rate")) else None
-    if schedule is not None:
-        # Stable-Baselines3's schedules look the same, but their argument falls from 1 to 0.
-        if not getattr(schedule, "__module__", "").startswith("optax"):
-            raise InputError(
-                "A learning-rate schedule must come from Optax, and counts updates: for example "
-                "optax.linear_schedule(1e-3, 0, 100_000). Wrap your own in optax.join_schedules([f], [])."
-            )
-        settings["schedule"] = "custom"
-    warmup_policy = settings.pop("warmup_policy", None)
-    if warmup_policy is not None and not callable(warmup_policy):
+def sort_keywords(keywords: Mapping[str, Any], algo: Algo, env: EnvSource | None) -> Arguments:
+    """Returns the keywords of an agent for `algo` in `env`, with Stable-Baselines3's turned into settings."""
+    values = _without_defaults(keywords)
+    if values.setdefault("algo", algo) != algo:
+        raise InputError("The agent's class chooses the algorithm. Leave algo= out.")
+    arguments = Arguments(values, UserObjects(env))
+    _take_agent_options(arguments)
+    _take_objects(arguments)
+    _translate_update_ratio(arguments, env)
+    _translate_target_interval(arguments)
+    for translate in (_translate_n_steps, _translate_action_noise, _translate_ent_coef, _translate_policy_kwargs):
+        translate(values)
+    return arguments
+
+
+def update_schedule(schedule: ProgressSchedule, loop: Loop, goal: int, step_offset: int) -> optax.Schedule:
+    """Returns `schedule` as a function of the update count, for training from now to the step `goal`.
+
+    Progress is measured in steps plus `step_offset`. The user's function is plain Python, so it is read into a table.
+    """
+    steps = np.linspace(loop.state.steps, goal, _SCHEDULE_POINTS)
+    progress_left = 1 - (steps + step_offset) / max(goal + step_offset, 1)
+    rates = np.array([checked("learning_rate", float(schedule(left)), NonNegative) for left in progress_left])
+    started = loop.state.blocks * loop.block_updates
+    updates = loop.updates() + np.array([max(loop.state.pace.updates_at(step) - started, 0) for step in steps])
+    return lambda count: jnp.interp(count, updates, rates)
+
+
+def _without_defaults(keywords: Mapping[str, Any]) -> _Values:
+    """Drops what only spells out a default. Refuses Stable-Baselines3's keywords that have no equivalent."""
+    values = dict(keywords)
+    for name, (accepted, remedy) in _NO_EQUIVALENT.items():
+        if name in values and values.pop(name) not in accepted:
+            raise InputError(f"Stable-Baselines3's {name}={keywords[name]!r} has no equivalent. {remedy}")
+    for name, default in (("seed", None), ("target_entropy", "auto")):
+        if name in values and values[name] == default:
+            del values[name]
+    if "device" in values:
+        # It may be a `torch.device`.
+        values["device"] = str(values["device"]).removesuffix(":0")
+    return values
+
+
+def _take_agent_options(arguments: Arguments) -> None:
+    values = arguments.settings
+    arguments.out = values.pop("out", None)
+    arguments.tensorboard_log = values.pop("tensorboard_log", None)
+    verbose = values.pop("verbose", 0)
+    arguments.verbose = int(verbose) if isinstance(verbose, bool) else checked("verbose", verbose, Whole)
+    arguments.stats_window_size = checked("stats_window_size", values.pop("stats_window_size", 100), Count)
+
+
+def _take_objects(arguments: Arguments) -> None:
+    """Moves the user's Python objects out of the settings, which must fit in a file."""
+    values = arguments.settings
+    objects = {name: values.pop(name, None) for name in ("eval_env", "warmup_policy")}
+    if not (objects["warmup_policy"] is None or callable(objects["warmup_policy"])):
         raise InputError("warmup_policy must be a function from one observation to one action.")
-    return settings, UserObjects(env, settings.pop("eval_env", None), target, schedule, warmup_policy)
+    if isinstance(values.get("target"), CriticTarget):
+        objects["target"] = values["target"]
+        values["target"] = "custom"
+    if callable(values.get("learning_rate")):
+        schedule = values.pop("learning_rate")
+        _set(values, "schedule", "custom", "A function as learning_rate")
+        if not getattr(schedule, "__module__", "").startswith("optax"):
+            arguments.progress_schedule = _checked_progress_schedule(schedule)
+            # `learn` replaces this, once it knows the number of steps.
+            schedule = optax.constant_schedule(float(schedule(1.0)))
+        objects["schedule"] = schedule
+    arguments.objects = arguments.objects._replace(**objects)
 
 
-def _without_foreign(keywords: dict[str, Any]) -> dict[str, Any]:
-    settings = {name: value for name, value in keywords.items() if name not in _FOREIGN}
-    for name in keywords.keys() & _FOREIGN.keys():
-        harmless, ours = _FOREIGN[name]
-        if keywords[name] not in harmless:
-            raise InputError(f"Stable-Baselines3's {name}={keywords[name]!r} does not apply. {ours}")
-    for name, value in (settings.pop("policy_kwargs", None) or {}).items():
-        if isinstance(value, dict) and value.get("pi") == value.get("qf"):
+def _checked_progress_schedule(schedule: ProgressSchedule) -> ProgressSchedule:
+    argument = next(iter(inspect.signature(schedule).parameters), "")
+    if any(word in argument for word in ("step", "count", "update")):
+        raise InputError(
+            f"A function as learning_rate gets the share of training that is left, from 1 to 0, and not {argument!r}. "
+            "To count updates, give an Optax schedule; wrap your own in optax.join_schedules([function], [])."
+        )
+    return schedule
+
+
+def _set(values: _Values, name: str, value: object, origin: str) -> None:
+    if values.setdefault(name, value) != value:
+        raise InputError(f"{origin} means {name}={value!r}, but {name}={values[name]!r} is given too. Give only one.")
+
+
+def _translate_update_ratio(arguments: Arguments, env: EnvSource | None) -> None:
+    """Stable-Baselines3 makes `gradient_steps` updates after `train_freq` steps of all its environments."""
+    values = arguments.settings
+    if not values.keys() & {"train_freq", "gradient_steps"}:
+        return
+    frequency = values.pop("train_freq", 4 if values["algo"] == "energy" else 1)
+    length, unit = frequency if isinstance(frequency, tuple | list) else (frequency, "step")
+    rollout = Rollout(checked("train_freq", length, Count), checked("train_freq", unit, Literal["step", "episode"]))
+    arguments.rollout = rollout
+    updates = values.pop("gradient_steps", 1)
+    if updates == -1:
+        ratio = 1.0
+    elif unit == "step":
+        n_envs = getattr(env, "num_envs", 1) if is_instance(env) else checked("n_envs", values.get("n_envs", 1), Count)
+        ratio = checked("gradient_steps", updates, Count) / (rollout.length * n_envs)
+    else:
+        raise InputError("A train_freq in episodes needs gradient_steps=-1. For another pace, use updates_per_step.")
+    _set(values, "updates_per_step", ratio, "train_freq with gradient_steps")
+
+
+def _translate_target_interval(arguments: Arguments) -> None:
+    """One move of the target networks in every k updates lags as much as a move k times smaller in each."""
+    values = arguments.settings
+    interval = checked("target_update_interval", values.pop("target_update_interval", 1), Count)
+    if interval == 1:
+        return
+    tau = 0.005
+    if values["algo"] == "energy":
+        # DQN counts environment steps, copies the whole network, and makes no update during a rollout.
+        interval = max(interval, arguments.rollout.length) * values.get("updates_per_step", 1)
+        tau = 1.0
+    values["tau"] = checked("tau", values.get("tau", tau), Positive) / max(interval, 1)
+
+
+def _translate_n_steps(values: _Values) -> None:
+    if "n_steps" not in values:
+        return
+    window = checked("n_steps", values.pop("n_steps"), Count)
+    _set(values, "window", window, "n_steps")
+    if "batch_size" in values:
+        values["batch_size"] = whole_windows(checked("batch_size", values["batch_size"], Count), window)
+    if window > 1 and values.get("preset") == "textbook" and "target" not in values:
+        # This is the plain n-step return. The preset's own target looks only one step ahead.
+        values["target"] = "peng"
+        values.setdefault("trace_lambda", 1.0)
+        values.setdefault("eta", 1.0)
+
+
+def _translate_action_noise(values: _Values) -> None:
+    noise = values.pop("action_noise", None)
+    if noise is None:
+        return
+    noise = getattr(noise, "base_noise", noise)
+    if values["algo"] not in ("td3", "ddpg"):
+        raise InputError("action_noise is for TD3 and DDPG. To make this policy explore more, raise target_entropy.")
+    if type(noise).__name__ != "NormalActionNoise" or np.any(noise._mu) or np.ptp(noise._sigma):
+        raise InputError(
+            f"action_noise={noise!r} has no equivalent: only NormalActionNoise with mean 0 and one sigma has. "
+            "Use exploration_noise, a standard deviation for actions in [-1, 1]."
+        )
+    _set(values, "exploration_noise", float(np.max(noise._sigma)), "action_noise")
+
+
+def _translate_ent_coef(values: _Values) -> None:
+    ent_coef = values.pop("ent_coef", "auto")
+    mode, _, start = str(ent_coef).partition("_")
+    try:
+        initial_alpha = float(start) if start else None
+    except ValueError:
+        mode = ""
+    if mode != "auto":
+        raise InputError(
+            f"ent_coef={ent_coef!r} has no equivalent: the entropy weight is always tuned. "
+            "Write 'auto' or 'auto_0.1', or use initial_alpha and target_entropy."
+        )
+    if initial_alpha is not None:
+        _set(values, "initial_alpha", initial_alpha, "ent_coef")
+
+
+def _translate_policy_kwargs(values: _Values) -> None:
+    for name, value in (values.pop("policy_kwargs", None) or {}).items():
+        if name == "net_arch" and isinstance(value, dict) and value.get("pi") == value.get("qf"):
             value = value.get("pi")
-        if name not in _POLICY_KEYWORDS or isinstance(value, dict):
+        if name == "net_arch" and isinstance(value, list | tuple):
+            _set(values, "hidden", value, "net_arch")
+        elif name == "n_critics":
+            _set(values, "n_critics", value, "policy_kwargs")
+        elif (name, getattr(value, "__name__", value)) not in _ACCEPTED_POLICY_KWARGS.items():
             raise InputError(
-                f"policy_kwargs[{name!r}] does not apply. Use hidden, which sizes both the actor and the critics."
+                f"policy_kwargs[{name!r}]={value!r} has no equivalent. The networks use ReLU and Adam, and "
+                "net_arch or hidden gives the actor and the critics the same sizes."
             )
-        settings[_POLICY_KEYWORDS[name]] = value
-    for name, unset in (("seed", None), ("target_entropy", "auto")):
-        if name in settings and settings[name] == unset:
-            del settings[name]
-    return settings

@@ -6,13 +6,15 @@ An environment or wrapper takes part by having `checkpoint_state()`, which retur
 
 import sys
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.wrappers import TimeLimit
 
-from dropac.envs.wrappers import AnyEnv, children
+from dropac.envs.wrappers import AnyEnv, children, layers
 from dropac.errors import InputError
 from dropac.inference.archive import tree_checksum
 
@@ -60,6 +62,13 @@ def can_restore(env: AnyEnv) -> bool:
     return known and all(map(can_restore, children(env)))
 
 
+def shows_every_change(env: AnyEnv) -> bool:
+    """Returns whether `env` cannot change while its `fingerprint` stays the same."""
+    # Gymnasium's other simulators, such as Box2D's, change only in a step or a reset, and `TimeLimit` counts those.
+    is_simulator = type(env.unwrapped).__module__.startswith("gymnasium.envs.")
+    return can_restore(env) or (is_simulator and any(isinstance(layer, TimeLimit) for layer in layers(env)))
+
+
 def capture(env: AnyEnv) -> State:
     """Returns the state of `env` and of all that it wraps. It shares arrays with them, so write it out at once."""
     own = env.checkpoint_state() if _has_own_snapshot(env) else _capture_attributes(env)
@@ -102,6 +111,23 @@ def restore(env: AnyEnv, state: State) -> None:
         env.restore_checkpoint_state(state["own"])
     else:
         _restore_attributes(env, state["own"])
+
+
+def capture_statistics(envs: Sequence[AnyEnv]) -> list[State]:
+    """Returns the running statistics of the normalisers in `envs`, which matter also if the rest cannot be saved."""
+    return [_capture_attributes(statistics) for statistics in _statistics_in(envs)]
+
+
+def restore_statistics(envs: Sequence[AnyEnv], saved: list[State]) -> None:
+    """Puts back what `capture_statistics` returned, if `envs` have the same normalisers as then."""
+    current = _statistics_in(envs)
+    if len(current) == len(saved):
+        for statistics, state in zip(current, saved, strict=True):
+            _restore_attributes(statistics, state)
+
+
+def _statistics_in(envs: Sequence[AnyEnv]) -> list[object]:
+    return [value for env in envs for layer in layers(env) for value in vars(layer).values() if _is_statistics(value)]
 
 
 def _has_own_snapshot(env: AnyEnv) -> bool:

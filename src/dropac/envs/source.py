@@ -26,8 +26,6 @@ EnvSource: TypeAlias = str | Callable[..., AnyEnv] | AnyEnv
 """A Gymnasium id, `module:Id`, a function that makes an environment, or the environment itself."""
 _Source = TypeVar("_Source")
 
-_MOST_ENVS = 10_000
-
 
 def is_instance(env: object) -> bool:
     """Returns whether `env` is an environment, and not an id or a function that makes one."""
@@ -61,11 +59,6 @@ def opened(env: EnvSource, env_kwargs: Mapping[str, object], noise: str | None, 
     """Yields a stepper over `count` environments. Closes those that it made, and never an instance it was given."""
     if env_kwargs and is_instance(env):
         raise InputError("env_kwargs needs an id or a function: an environment that exists is used as it is.")
-    if count > _MOST_ENVS:
-        raise InputError(
-            f"n_envs must be at most {_MOST_ENVS:,}, not {count:,}: the copies are stepped one after another. "
-            "For more, give a vector environment that steps them together."
-        )
     with ExitStack() as stack:
         envs = [_close_if_made(stack, _make(env, env_kwargs), env) for _ in range(count)]
         if len({id(instance.unwrapped) for instance in envs}) < count:

@@ -5,6 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -91,6 +92,19 @@ class Stepper(ABC):
         self.observations = list(observations)
         self.features = np.array([self._encode(observation) for observation in observations])
 
+    @cached_property
+    def vec_env(self) -> AnyEnv:
+        """The same environments as a `VecEnv` of Stable-Baselines3. One that is a vector already stays as it is."""
+        if not isinstance(self.envs[0], gym.Env):
+            return self.envs[0]
+        try:
+            from stable_baselines3.common.vec_env import DummyVecEnv
+        except ImportError as error:
+            raise InputError(
+                "A VecEnv needs Stable-Baselines3. Run pip install stable-baselines3, or use your own environment."
+            ) from error
+        return DummyVecEnv([partial(self.envs.__getitem__, index) for index in range(self.count)])
+
     def pause(self) -> None:
         """Notes the state in which the environments are left, for `can_continue`."""
         self._paused_at = [snapshot.fingerprint(env) for env in self.envs]
@@ -100,7 +114,7 @@ class Stepper(ABC):
         # A robot moves on while training is paused, and nothing in its Python object shows it.
         trusted = self.continue_episodes
         if trusted is None:
-            trusted = all(map(snapshot.can_restore, self.envs))
+            trusted = all(map(snapshot.shows_every_change, self.envs))
         return trusted and self._paused_at == [snapshot.fingerprint(env) for env in self.envs]
 
     def _encode(self, observation: Observation) -> np.ndarray:

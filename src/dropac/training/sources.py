@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dropac.data.replay import UNKNOWN_LOG_MU, Replay
+from dropac.envs import snapshot
 from dropac.envs.stepping import Stepper, Transition
 from dropac.errors import InputError, TrainingError
 from dropac.inference.actions import Actions
@@ -132,11 +133,17 @@ class Collector(Source):
         return new_rows
 
     def to_tree(self) -> dict[str, Any]:
-        return {"rng": self.rng, "begun": bool(self.episodes.running), "episodes": self.episodes.to_tree()}
+        return {
+            "rng": self.rng,
+            "begun": bool(self.episodes.running),
+            "episodes": self.episodes.to_tree(),
+            "normalisers": snapshot.capture_statistics(self.episodes.stepper.envs),
+        }
 
     def restore(self, tree: dict[str, Any]) -> bool:
         """Takes up a saved state. Returns False if episodes that were under way could not be restored."""
         self.rng = tree["rng"]
+        snapshot.restore_statistics(self.episodes.stepper.envs, tree.get("normalisers", []))
         return not tree["begun"] or self.episodes.restore(tree["episodes"])
 
     def _explore(self, actor: Actor, features: np.ndarray, step: int) -> _Choice:
