@@ -89,8 +89,12 @@ def record(policy: Policy | None, stepper: Stepper, episodes: int, seed: int, ex
         del numbers[len(outcomes) :], values[len(outcomes) :], taken[len(outcomes) :]
 
     play(act, stepper, episodes, seed, watch)
-    next_numbers, rewards, _, terminated, truncated, _ = map(np.array, zip(*outcomes, strict=True))
-    table = {"reward": rewards, "terminated": terminated, "truncated": truncated & ~terminated}
+    next_numbers = np.array([step.next_features for step in outcomes])
+    table = {
+        "reward": np.array([step.observed_reward for step in outcomes]),
+        "terminated": np.array([step.terminated for step in outcomes]),
+        "truncated": np.array([step.truncated and not step.terminated for step in outcomes]),
+    }
     table["action_logp"] = _log_propensities(policy, actions, explore, np.array(values), np.array(taken))
     for name, now, then in zip(_column_names(policy, layout), np.transpose(numbers), next_numbers.T, strict=True):
         table |= {f"obs_{name}": now, f"next_obs_{name}": then}
