@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import InitVar, dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dropac import settings as groups
@@ -101,13 +101,13 @@ class Config(
 ):
     """The value of every setting, as an attribute. `given` holds those that the user chose."""
 
-    given: InitVar[Any] = None
+    given: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
-    def __post_init__(self, given: Any) -> None:
+    def __post_init__(self) -> None:
         for name, kind in TYPES.items():
             object.__setattr__(self, name, checked(name, getattr(self, name), kind))
         # Read again, so that `given` stays true in a copy made by `dataclasses.replace`.
-        object.__setattr__(self, "given", {name: getattr(self, name) for name in SETTINGS if name in (given or ())})
+        object.__setattr__(self, "given", {name: getattr(self, name) for name in SETTINGS if name in self.given})
         self._require_consistent()
 
     @classmethod

@@ -18,6 +18,7 @@ Algo = Literal["sac", "td3", "ddpg", "energy"]
 TargetName = Literal["dr", "dr-separate", "peng", "reward-model", "td", "eq3.1", "eq3.2", "custom"]
 Preset = Literal["default", "textbook"]
 Device = Literal["auto", "cpu", "cuda"]
+UpdateUse = Literal["traced", "static", "unread"]
 Value = TypeVar("Value")
 
 
@@ -34,7 +35,7 @@ class Setting:
     """What is known about a setting besides its type and default."""
 
     help: str
-    update: Literal["traced", "static", "unread"] = "unread"
+    update: UpdateUse = "unread"
     """Whether the compiled update can take it as an array, needs it at compile time, or never reads it."""
     only: Sequence[Scope] = ()
     """It applies where all of these hold."""
@@ -50,7 +51,7 @@ class Setting:
         return f"{self.help} Only {', '.join(scope.words for scope in self.only)}." if self.only else self.help
 
 
-def _setting(default: Value, help: str, update: Any = "unread", **details: Any) -> Value:
+def _setting(default: Value, help: str, update: UpdateUse = "unread", **details: Any) -> Value:
     return field(default=default, metadata={"setting": Setting(help, update, **details)})
 
 

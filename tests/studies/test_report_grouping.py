@@ -66,6 +66,14 @@ def test_tasks_differ_by_their_arguments(tmp_path):
     assert found == {"Task-v0 (g=1, m=2)": 2, 'Task-v0 (g="1", m=2)': 1}
 
 
+def test_an_id_without_its_version_is_the_same_task_and_a_module_is_not_imported(tmp_path):
+    for seed, env in enumerate(["Pendulum", "Pendulum-v1", "nowhere:Thing"]):
+        write_run(tmp_path, seed, env=env)
+    results = results_of(tmp_path)
+    assert {group.task: len(group.scored) for group in results.groups} == {"Pendulum-v1": 2, "nowhere:Thing": 1}
+    assert results.score_kind == "evaluation"
+
+
 def test_noise_sorts_by_level_and_level_zero_is_none():
     noises = map(NoiseSetting.of, ["gaussian:10", "gaussian:3.0", "gaussian:3", "gaussian:0", None, "gaussian:0:1"])
     assert [*map(str, sorted(set(noises)))] == ["no noise", "gaussian:3", "gaussian:10", "gaussian:0:1"]

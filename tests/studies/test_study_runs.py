@@ -27,7 +27,7 @@ def test_a_failed_run_is_reported_and_the_rest_get_their_report(cli, capsys):
     assert (broken["state"], whole["state"], whole["steps"]) == ("failed", "finished", 200)
     assert "Failed: runs/s/probes-Breaking-v0/seed-0: At training step 137" in errors and "rough" in errors
     assert "Two probes" in Path(json.loads(output)["studies"][0]["report"]).read_text()
-    assert [run["state"] for run in runs_of(cli("study s.toml --plan --json"))] == ["new", "finished"]
+    assert [run["state"] for run in runs_of(cli("study s.toml --plan --json"))] == ["started", "finished"]
 
 
 def test_shards_skipping_extending_and_refusing(cli):

@@ -48,7 +48,7 @@ def typed_flags(parsed: Any, arguments: Sequence[str]) -> dict[str, Any]:
     Comparing with the defaults would not do: a flag that repeats a default must still override a preset.
     """
     typed = {argument.partition("=")[0].replace("_", "-") for argument in arguments}
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in vars(parsed).items():
         flag = name.replace("_", "-")
         if is_dataclass(value):

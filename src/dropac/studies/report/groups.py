@@ -145,7 +145,7 @@ def _methods_by_settings(manifests: Mapping[Run, Manifest]) -> tuple[dict[Run, M
 
 def _given_names(peers: Mapping[Run, Manifest], words: _Words) -> dict[Run, set[str]]:
     """Giving a default changes nothing, so a name counts only if all runs with the same values were given it."""
-    names = {}
+    names: dict[Run, set[str]] = {}
     for alike in grouped(peers, lambda run: tuple(words[run].items())).values():
         given = set.intersection(*({*peers[run].config.given} for run in alike))
         names |= {run: {name for name in words[run] if name in given or name not in SETTINGS} for run in alike}
@@ -155,7 +155,7 @@ def _given_names(peers: Mapping[Run, Manifest], words: _Words) -> dict[Run, set[
 def _with_changed_defaults(given: Mapping[Run, set[str]], words: _Words) -> dict[Run, set[str]]:
     """Adds the names in which runs differ although they were given the same, because a default changed between them."""
     varied = _varied([words[run] for run in given])
-    names = {}
+    names: dict[Run, set[str]] = {}
     for same_label in grouped(given, lambda run: frozenset(words[run][name] for name in given[run] & varied)).values():
         differing = _varied([words[run] for run in same_label])
         names |= {run: given[run] | differing for run in same_label}

@@ -6,13 +6,14 @@ import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from dropac.envs.noise import Noise
+from dropac.envs.source import resolved_id
 from dropac.errors import InputError
 from dropac.runs.folder import Manifest, RunFolder
 from dropac.studies.report import monitors
@@ -147,10 +148,16 @@ def _walk(path: Path) -> Iterator[tuple[Path, list[str]]]:
 def _read_folder(path: Path) -> Run:
     folder = RunFolder(path)
     manifest = folder.manifest()
+    manifest = replace(manifest, env=_with_version(manifest.env), eval_env=_with_version(manifest.eval_env))
     try:
         return _folder_run(folder, manifest)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"The run in {path} is damaged ({error!r}). Use another copy of it.") from error
+
+
+def _with_version(env: str | None) -> str | None:
+    """Earlier releases stored an id as it was typed. One with a module is left, since no file may cause an import."""
+    return env if env is None or ":" in env else resolved_id(env)
 
 
 def _folder_run(folder: RunFolder, manifest: Manifest) -> Run:
