@@ -9,9 +9,12 @@ from harness import print_table
 
 from dropac.config import Config
 from dropac.envs.exact import TabularMDP
-from dropac.learner.targets import TARGETS, Regression, Terms, ValueModelTerms
+from dropac.learner.learner import TARGETS
+from dropac.learner.targets import Regression, Terms, ValueModelTerms
 
-STATES, ACTIONS, GAMMA, MDPS = 5, 3, 0.9, 100
+STATES, ACTIONS = 5, 3
+GAMMA = 0.9
+MDPS = 100
 UNCAPPED = {"ratio_cap": float("inf"), "ratio_power": 1.0}
 
 
@@ -29,21 +32,25 @@ class Task(NamedTuple):
 
 
 def random_task(seed):
-    """Off-policy, with a Q̂ that is wrong by a standard normal, and with exact ratios and rewards."""
-    mdp, rng = TabularMDP.random(seed, STATES, ACTIONS), np.random.default_rng([seed, 1])
+    """Returns an off-policy task with exact ratios and rewards, and a Q̂ with standard normal errors."""
+    mdp = TabularMDP.random(seed, STATES, ACTIONS)
+    rng = np.random.default_rng([seed, 1])
     policy, behaviour = rng.dirichlet(np.full(ACTIONS, 3.0), (2, STATES))
     q = mdp.q(policy, GAMMA)
     return Task(mdp.transitions, mdp.rewards, q, policy, behaviour, behaviour, rng.normal(q), mdp.rewards)
 
 
 def mean_target(compute, config, logged_next, task, critic):
-    """E[target | s, a]. With `logged_next` a′ is μ's; without it the target bootstraps from π."""
+    """Returns E[target | s, a]. With `logged_next`, a′ comes from μ; otherwise the target bootstraps from π."""
     s0, a0, s1, a1, s2 = np.indices((STATES, ACTIONS, STATES, ACTIONS, STATES)).reshape(5, -1)
     chance = task.transitions[s0, a0, s1] * task.behaviour[s1, a1] * task.transitions[s1, a1, s2]
     # The window's last row has no next action, so any may stand in.
-    here, there, ones = (np.array([s0, s1]), np.array([a0, a1])), (np.array([s1, s2]), np.array([a1, a1])), s0**0
+    here = (np.array([s0, s1]), np.array([a0, a1]))
+    there = (np.array([s1, s2]), np.array([a1, a1]))
+    ones = np.ones_like(s0)
     value, model_value = ((task.policy * table).sum(-1) for table in (critic, task.model))
-    log_ratio, model = jnp.log(task.policy / task.believed_behaviour), task.model
+    log_ratio = jnp.log(task.policy / task.believed_behaviour)
+    model = task.model
     terms = Terms(
         reward=task.rewards[here],
         denoised_reward=task.denoised[here],
@@ -62,8 +69,9 @@ def mean_target(compute, config, logged_next, task, critic):
 
 
 def solver(target, logged_next=True, compute=None, **settings):
-    """A function from a task to the target's fixed point, whether iterating reaches it, and its bias at Q^π."""
-    config, compute = Config.from_options({"target": target} | settings), compute or TARGETS[target].compute
+    """Returns a function from a task to: the target's fixed point, whether iterating reaches it, its bias at Q^π."""
+    config = Config.from_options({"target": target} | settings)
+    compute = compute or TARGETS[target].compute
 
     @jax.jit
     def affine(task):
@@ -88,16 +96,19 @@ def appendix_a_1(terms, config):
 
 
 def size(error):
+    """Returns the largest absolute error, or 0 if it is only rounding."""
     largest = np.abs(error).max()
     return largest if largest > 1e-9 else 0.0
 
 
 def spread(sizes):
-    """The median and the largest. Exact arithmetic leaves no sampling error but that of the choice of MDPs."""
+    """Returns the median and the largest as text. The only sampling error is in the choice of MDPs."""
     return f"{np.median(sizes):.3g} ({max(sizes):.3g})"
 
 
 def fixed_points():
+    """Prints where each reading of the paper's critic equations converges."""
+
     def true_q(task):
         return task.q
 
@@ -121,7 +132,8 @@ def fixed_points():
         "`dr-separate`, default trace": (solver("dr-separate"), None),
         "`peng`": (solver("peng"), None),
     }
-    tasks, rows = [random_task(seed) for seed in range(MDPS)], []
+    tasks = [random_task(seed) for seed in range(MDPS)]
+    rows = []
     for name, (solve, claimed) in readings.items():
         points, stable, _ = zip(*map(solve, tasks), strict=True)
         solved = list(zip(points, tasks, strict=True))
@@ -133,6 +145,8 @@ def fixed_points():
 
 
 def double_robustness():
+    """Prints each target's bias when Q̂, the ratios or both are wrong."""
+
     def wrong_ratios(task):
         return task._replace(believed_behaviour=np.roll(task.behaviour, 1, -1))
 
@@ -151,11 +165,14 @@ def double_robustness():
 
 
 def reward_error():
+    """Prints how an error in R̂ moves the fixed point, beside its formula and its bound."""
     rows = []
     for target in ("reward-model", "dr"):
-        solve, off_formula, shares = solver(target), [], []
+        solve = solver(target)
+        off_formula, shares = [], []
         for seed in range(MDPS):
-            task, misfit = random_task(seed), np.random.default_rng([seed, 2]).normal(0, 0.1, (STATES, ACTIONS))
+            task = random_task(seed)
+            misfit = np.random.default_rng([seed, 2]).normal(0, 0.1, (STATES, ACTIONS))
             shift = solve(task._replace(denoised=task.rewards + misfit))[0] - task.q
             predicted = TabularMDP(task.transitions, misfit, np.eye(STATES)[0]).q(task.policy, GAMMA)
             off_formula.append(size(shift - predicted))

@@ -3,10 +3,9 @@
 import numpy as np
 from harness import interval, print_table
 from paper_equations import size, spread
+from paper_theory import Estimation, enumerated_moments, gap_bound, optimality_gaps, recursive_variance
 from scipy.special import softmax
 
-from dropac.diagnostics.theory.optimality import gap_bound, optimality_gaps
-from dropac.diagnostics.theory.variance import Estimation, enumerated_moments, recursive_variance
 from dropac.envs.exact import TabularMDP
 from dropac.learner.actors import energy_target
 
@@ -14,6 +13,7 @@ GAMMA = 0.9
 
 
 def variance():
+    """Prints the printed and the corrected variance recursions, as ratios to the exact variance."""
     off_policy = [Estimation.random(seed) for seed in range(100)]
     cases = {"off-policy": off_policy, "on-policy": [p._replace(behaviour=p.policy) for p in off_policy]}
     rows = []
@@ -26,6 +26,7 @@ def variance():
 
 
 def gradient_bias():
+    """Prints the policy gradient's bias, and how far two formulas for it are from the truth."""
     rows = []
     for name, error in (("R̂ and the critic exact", 0.0), ("each wrong by 0.1", 0.1)):
         measured, corrected, printed = np.array([_gradient_biases(seed, error) for seed in range(100)]).T
@@ -34,10 +35,13 @@ def gradient_bias():
 
 
 def _gradient_biases(seed, error):
-    """Each over the size of the true gradient, which finite differences of the exact return give."""
-    mdp, rng = TabularMDP.random(seed), np.random.default_rng([seed, 1])
+    """Returns each as a share of the true gradient, which comes from finite differences of the exact return."""
+    mdp = TabularMDP.random(seed)
+    rng = np.random.default_rng([seed, 1])
     logits, reward_error, critic_error = rng.normal(size=(3, *mdp.rewards.shape))
-    policy, reward_error, critic_error = softmax(logits, -1), error * reward_error, error * critic_error
+    policy = softmax(logits, -1)
+    reward_error *= error
+    critic_error *= error
     nudges = 1e-4 * np.eye(logits.size).reshape(-1, *logits.shape)
     up, down = np.array([[mdp.expected_return(softmax(logits + s * n, -1), GAMMA) for n in nudges] for s in (1, -1)])
     truth = ((up - down) / 2e-4).reshape(logits.shape)
@@ -58,7 +62,10 @@ def _gradient_biases(seed, error):
 
 
 def rate():
-    mdps, all_rounds, rows = [TabularMDP.random(seed) for seed in range(20)], (256, 1024, 4096), []
+    """Prints how fast the optimality gap falls with the number of rounds, and how often its bound holds."""
+    mdps = [TabularMDP.random(seed) for seed in range(20)]
+    all_rounds = (256, 1024, 4096)
+    rows = []
     for beta in (0.1, 1.0):
         runs = [[optimality_gaps(mdp, GAMMA, beta, rounds) for rounds in all_rounds] for mdp in mdps]
         bounds = np.array([[gap_bound(mdp, GAMMA, beta, rounds) for rounds in all_rounds] for mdp in mdps])
@@ -70,6 +77,8 @@ def rate():
 
 
 def injected_error():
+    """Prints the last optimality gap, as a percentage of the first, with errors added to each round."""
+
     def fresh_critic_error(level, rng):
         return lambda energy, q, k: energy_target(energy, rng.normal(q, level), k)
 
@@ -84,7 +93,8 @@ def injected_error():
         runs = [optimality_gaps(mdp, GAMMA, 0.1, 1024, rule) for mdp, rule in zip(mdps, rules, strict=True)]
         return interval([100 * gaps[-100:].mean() / gaps[0] for gaps in runs], 1)
 
-    mdps, levels = [TabularMDP.random(seed) for seed in range(20)], (0.001, 0.01, 0.1)
+    mdps = [TabularMDP.random(seed) for seed in range(20)]
+    levels = (0.001, 0.01, 0.1)
     kinds = {
         "critic, fresh": fresh_critic_error,
         "critic, lasting": lasting_critic_error,

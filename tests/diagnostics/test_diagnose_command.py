@@ -1,6 +1,7 @@
 """`dropac diagnose` on each kind of run, and what it says when it has no simulator."""
 
 import json
+import shutil
 
 import gymnasium as gym
 import matplotlib.image
@@ -46,6 +47,22 @@ def test_every_figure_for_every_target_as_json_and_a_picture(run, capsys):
     assert matplotlib.image.imread(found["picture"]).std() > 0.1
     after = files_of(run)
     assert after.pop("diagnosis.png") and after == before
+
+
+def test_no_picture_replaces_a_file(run, tmp_path, capsys):
+    copy = shutil.copytree(run, tmp_path / "run")
+    own = copy / "seed-0" / "diagnosis.png"
+    own.write_text("the user's")
+    with pytest.raises(InputError, match="already exists"):
+        diagnose(copy, picture=own, progress=pytest.fail)
+    main(["diagnose", str(copy), "--json", "--targets", "td", "--effort", "0.01"])
+    assert json.loads(capsys.readouterr().out)["picture"] == str(own.with_name("diagnosis-2.png"))
+    assert own.read_text() == "the user's"
+
+
+def test_a_normaliser_without_its_statistics_is_refused(run):
+    with pytest.raises(InputError, match="statistics"):
+        diagnose(run, gym.wrappers.NormalizeObservation(gym.make("dropac/LinearQuadratic-v0")), **QUICK)
 
 
 class Hardware(gym.Wrapper):

@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
+from paper_theory import Estimation, enumerated_moments, gap_bound, optimality_gaps, recursive_variance
 
-from dropac.diagnostics.theory.optimality import gap_bound, optimality_gaps
-from dropac.diagnostics.theory.variance import Estimation, enumerated_moments, recursive_variance
 from dropac.envs.exact import TabularMDP
 from dropac.learner.actors import energy_target
 

@@ -1,5 +1,7 @@
 """`dropac diagnose`."""
 
+import itertools
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,10 +9,11 @@ from typing import TYPE_CHECKING
 import tyro
 
 from dropac.cli.options import Switch
-from dropac.cli.output import number, print_result, say
+from dropac.cli.output import number, print_result, say, table
+from dropac.errors import DropacError
 
 if TYPE_CHECKING:
-    from dropac.diagnostics import Diagnosis
+    from dropac.diagnostics.results import Diagnosis, ReferenceFigures, RewardModelFigures
 
 _TARGET_COLUMNS = {
     "bias": "bias",
@@ -40,58 +43,71 @@ class Diagnose:
     seed: int = 0
     """Seeds the states, the rollouts and the noise."""
     picture: Path | None = None
-    """The PNG file to write. Unless set, diagnosis.png in the seed's folder."""
+    """A new PNG file to write. Unless set, diagnosis.png in the seed's folder, then diagnosis-2.png, and so on."""
     json: Switch = False
     """Print the result as one JSON object."""
 
     def run(self, arguments: list[str]) -> None:
         from dropac.diagnostics import diagnose
-        from dropac.runs.folder import RunFolder
 
-        picture = self.picture or RunFolder.found_in(self.dir)[0].path / "diagnosis.png"
         found = diagnose(
-            self.dir, self.env, targets=self.targets, effort=self.effort, seed=self.seed, picture=picture, progress=say
+            self.dir,
+            self.env,
+            targets=self.targets,
+            effort=self.effort,
+            seed=self.seed,
+            picture=self.picture,
+            progress=say,
         )
+        picture = self.picture or _draw_in_run_folder(found)
         words = [
             found.title,
-            _reference(found),
-            _table(found, "critic target", _TARGET_COLUMNS),
-            _table(found, "policy gradient", _GRADIENT_COLUMNS),
-            _reward_model(found),
-            _sample_size(found),
+            found.reference and _reference_in_words(found.reference),
+            _figures_table(found, "critic target", _TARGET_COLUMNS),
+            _figures_table(found, "policy gradient", _GRADIENT_COLUMNS),
+            _reward_model_in_words(found.reward_model),
+            _sample_size_in_words(found.effective_sample_size),
             *(f"Not measured: {text}" for text in found.missing),
             *found.notes,
-            f"Picture: {picture}",
+            picture and f"Picture: {picture}",
         ]
-        print_result(found.to_json() | {"picture": str(picture)}, words, self.json)
+        print_result(found.to_json() | {"picture": picture and str(picture)}, words, self.json)
 
 
-def _table(found: "Diagnosis", corner: str, columns: dict[str, str]) -> str | None:
-    rows = {name: vars(figures) for name, figures in found.targets.items()}
-    shown = [column for column in columns if any(row[column] is not None for row in rows.values())]
-    lines = [[corner, *(columns[column] for column in shown)]]
-    lines += [[name, *("-" if row[c] is None else number(row[c]) for c in shown)] for name, row in rows.items()]
-    widths = [max(map(len, cells)) + 2 for cells in zip(*lines, strict=True)]
-    text = "\n".join(name.ljust(widths[0]) + "".join(map(str.rjust, cells, widths[1:])) for name, *cells in lines)
-    return f"{text}\n" if shown else None
+def _draw_in_run_folder(found: "Diagnosis") -> Path | None:
+    """Returns the new picture's path, or None if the folder is read-only or full. The figures are still printed."""
+    from dropac.diagnostics.results import draw_picture
 
-
-def _reference(found: "Diagnosis") -> str | None:
-    if (reference := found.reference) is None:
+    names = itertools.chain(["diagnosis.png"], (f"diagnosis-{count}.png" for count in itertools.count(2)))
+    path = next(path for name in names if not (path := Path(found.run, name)).exists())
+    try:
+        draw_picture(found, path)
+    except DropacError as error:
+        warnings.warn(str(error), stacklevel=1)
         return None
-    source = "exact"
-    if reference.kind == "rollouts":
-        source = f"{reference.rollouts} rollouts from each, standard error {number(reference.standard_error)}"
-        source += f" (the gradient's: {reference.gradient_error:.0%})" if reference.gradient_error else ""
+    return path
+
+
+def _figures_table(found: "Diagnosis", title: str, columns: dict[str, str]) -> str | None:
+    """Returns a row for each target, with those of the `columns` that were measured for any."""
+    figures = {name: vars(each) for name, each in found.targets.items()}
+    shown = [column for column in columns if any(each[column] is not None for each in figures.values())]
+    rows = [
+        [name, *("-" if each[column] is None else number(each[column]) for column in shown)]
+        for name, each in figures.items()
+    ]
+    return table(rows, [title, *(columns[column] for column in shown)]) + "\n" if shown else None
+
+
+def _reference_in_words(reference: "ReferenceFigures") -> str:
     return (
-        f"Reference: Q at {reference.pairs} state-action pairs, mean {number(reference.mean)}; {source}.\n"
+        f"Reference: Q at {reference.pairs} state-action pairs, mean {number(reference.mean)}; {reference.source}.\n"
         f"The critic itself has bias {number(reference.critic_bias)} and RMS bias "
         f"{number(reference.critic_rms_bias)}, which every target inherits in part.\n"
     )
 
 
-def _reward_model(found: "Diagnosis") -> str:
-    model = found.reward_model
+def _reward_model_in_words(model: "RewardModelFigures") -> str:
     words = (
         f"Reward model: held-out RMS error {number(model.held_out_rmse)}; "
         f"noise {number(model.noise_std)}, misfit {number(model.misfit_rms)}."
@@ -104,6 +120,6 @@ def _reward_model(found: "Diagnosis") -> str:
     )
 
 
-def _sample_size(found: "Diagnosis") -> str:
-    shares = [f"{share:.1%} over a {span}" for span, share in found.effective_sample_size.items() if share is not None]
-    return f"Effective sample size of the buffer: {', '.join(shares) or 'unknown, as its actions have no densities'}."
+def _sample_size_in_words(shares: dict[str, float | None]) -> str:
+    known = [f"{share:.1%} over a {span}" for span, share in shares.items() if share is not None]
+    return f"Effective sample size of the buffer: {', '.join(known) or 'unknown, as its actions have no densities'}."

@@ -1,4 +1,4 @@
-"""What each critic target does to bias and variance, measured on a trained run."""
+"""Measures, on a trained run, what each critic target does to bias and variance."""
 
 from dropac.diagnostics.diagnosis import diagnose
 from dropac.diagnostics.results import Diagnosis

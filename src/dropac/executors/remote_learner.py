@@ -18,7 +18,7 @@ import numpy as np
 
 from dropac.data.replay import Replay
 from dropac.errors import InputError, TrainingError
-from dropac.learner.engine import BlockResult, Engine, pick
+from dropac.learner.engine import BlockResult, Engine, sample_indices
 from dropac.learner.learner import Learner
 from dropac.learner.population import Inputs, NewRows, Population
 from dropac.learner.state import LearnerState, RunningStats
@@ -90,11 +90,11 @@ class RemoteEngine(Engine):
                 self._state = pipe.recv()
         return self._state
 
-    def compile(self, scales: RunningStats) -> None:
+    def compile(self, stats: RunningStats) -> None:
         """Does nothing: the population compiles while its members warm up."""
 
-    def start(self, scales: RunningStats, replay: Replay, block: int) -> None:
-        inputs = Inputs(scales, pick(self.learner, replay, block))
+    def start(self, stats: RunningStats, replay: Replay, block: int) -> None:
+        inputs = Inputs(stats, sample_indices(self.learner, replay, block))
         jax.tree.map(np.copyto, self._inputs[self._blocks_started % _SLOTS], inputs)
         request = _BlockRequest(self._new_rows(replay), None if self._blocks_started else self._state)
         with self._waiting() as pipe:

@@ -17,8 +17,8 @@ from dropac.executors import local_executor
 from dropac.executors.executor import Executor
 from dropac.executors.populations import PopulationExecutor
 from dropac.executors.ray import RayExecutor, connect
+from dropac.learner.learner import TARGETS
 from dropac.learner.population import program_of
-from dropac.learner.targets import TARGETS
 from dropac.runs.jobs import Outcome
 from dropac.runs.sinks import progress_bars
 from dropac.studies.plan import Run
