@@ -256,17 +256,19 @@ def _count(pattern: str, cells: list[str]) -> int:
 
 def json_table(path: Path, options: ReadOptions) -> Table:
     """Reads JSON Lines, or one array of the same objects."""
-    first = next(filter(str.strip, read_lines(path, options.encoding)), None)
+    lines = read_lines(path, options.encoding)
+    head = list(islice(lines, _HEAD_LINES))
+    first = next(filter(str.strip, head), None)
     if first is None:
         raise InputError("The log is empty. Give one with a line for each step.")
     records = Records()
     if first.lstrip().startswith("["):
-        steps = _parse_json("".join(read_lines(path, options.encoding)), path)
+        steps = _parse_json("".join(chain(head, lines)), path)
         records.extend([_as_record(step, number) for number, step in enumerate(steps, 1)])
         return FieldTable(records.fields(), row_numbers=range(1, len(steps) + 1))
-    lines = ((number, line) for number, line in enumerate(read_lines(path, options.encoding), 1) if line.strip())
+    numbered = ((number, line) for number, line in enumerate(chain(head, lines), 1) if line.strip())
     row_numbers: list[int] = []
-    while block := dict(islice(lines, _JSON_BLOCK_LINES)):
+    while block := dict(islice(numbered, _JSON_BLOCK_LINES)):
         steps = _parse_regular_json(list(block.values()))
         records.extend(steps or [_as_record(_parse_json(line, path, number), number) for number, line in block.items()])
         row_numbers += block
