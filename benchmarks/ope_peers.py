@@ -8,6 +8,7 @@ The speed part needs a quiet machine.
 import argparse
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,9 +18,9 @@ from harness import across_cores, hardware, interval, peer_python, print_table, 
 from scipy.stats import spearmanr
 
 import dropac
-from dropac.ope import fitting
+from dropac.ope import networks
 from dropac.ope.episodes import continues, returns_to_go, steps_left
-from dropac.ope.fitted_q import FittedQ
+from dropac.ope.networks import FittedQ
 from dropac.ope.policies import decide
 
 GAMMA = 0.99
@@ -31,7 +32,7 @@ PEERS = {
     "d3rlpy, its defaults": {},
     # Its defaults back the value up once in 100 updates, which gets nowhere in a few seconds.
     "d3rlpy, tuned": {
-        "hidden": fitting.HIDDEN,
+        "hidden": networks.HIDDEN,
         "batch_size": 100,
         "learning_rate": 2e-3,
         "target_update_interval": 5,
@@ -46,7 +47,7 @@ def mixed_log(env, seed):
     logs = [dropac.collect(policy, env, EPISODES[env], seed=10 * seed + i, explore=0.1) for i, policy in policies]
     fields = {"obs": "observations", "action": "actions", "reward": "rewards", "action_logp": "log_propensities"}
     fields |= {"terminated": "terminated", "truncated": "truncated"}
-    return dropac.read_log({name: np.concatenate([vars(log)[own] for log in logs]) for name, own in fields.items()})
+    return dropac.read_log({name: np.concatenate([getattr(log, own) for log in logs]) for name, own in fields.items()})
 
 
 def true_value(env, policy):
@@ -78,7 +79,7 @@ def peer_fits(log, fits, seed):
             layers = {
                 f"{name}{i}": part for i, layer in enumerate(policy.actor) for name, part in layer._asdict().items()
             }
-            np.savez(path, **layers, **policy.encoder._asdict())
+            np.savez(path, **layers, **{name: getattr(policy.encoder, name) for name in policy.encoder._fields[:3]})
             arguments.append(common | settings | {"actor": path, "seconds": seconds})
         return run_peer("d3rlpy", "d3rlpy_fitted_q", fits=arguments)
 
@@ -115,16 +116,17 @@ def speed(seconds=10):
     """Both draw their own minibatches. dropac asks the policy for its actions once, which is timed too."""
     env, rng, rows = "Hopper-v5", np.random.default_rng(0), []
     log, policy = mixed_log(env, 0), snapshots(env, STEPS[env])[-1]
-    for hidden, blocks in ((fitting.HIDDEN, 1500), ((256, 256), 150)):
+    for hidden, blocks in ((networks.HIDDEN, 1500), ((256, 256), 150)):
         for count in (1, blocks):  # The first pass compiles.
             start = time.perf_counter()
-            fit = FittedQ(log, decide(log, policy, False, rng), GAMMA)
-            fit.iterate(fit.initial(rng, hidden), np.arange(len(log)), rng, count)
-        own = blocks * fitting.BLOCK / (time.perf_counter() - start)
-        settings = {"hidden": hidden, "batch_size": fitting.BATCH}
+            fit = FittedQ(log, decide(log, policy, False, rng), GAMMA, "cpu", None)
+            fit.model = fit.model._replace(mlp=replace(fit.model.mlp, hidden=hidden))
+            fit.iterate(fit.initial(rng), np.arange(len(log)), rng, count)
+        own = blocks * networks.BLOCK / (time.perf_counter() - start)
+        settings = {"hidden": hidden, "batch_size": networks.BATCH}
         peer = peer_fits(log, [(policy, seconds, settings)], 0)[0]["updates_a_second"]
         rows.append(
-            [f"2×{hidden[0]}, batch {fitting.BATCH}", f"{own:.0f}", f"{peer:.0f}", f"{own / peer:.1f}×", "≥ 3×"]
+            [f"2×{hidden[0]}, batch {networks.BATCH}", f"{own:.0f}", f"{peer:.0f}", f"{own / peer:.1f}×", "≥ 3×"]
         )
     print()
     print_table(["Fitted Q on Hopper, updates a second", "dropac", "d3rlpy", "ratio", "target"], rows)

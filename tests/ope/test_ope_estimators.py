@@ -9,12 +9,10 @@ from scipy.stats import norm
 
 import dropac
 from dropac.envs.exact import LinearQuadratic, TabularEnv, TabularMDP
-from dropac.maths.intervals import Bootstrap, bootstrap_interval
 from dropac.ope import evaluate
-from dropac.ope.kernel import kernel_log_prob
 from dropac.ope.policies import decide
-from dropac.ope.tables import Table
-from dropac.ope.values import fit_values
+from dropac.ope.values import FitOptions, Table, cross_fitted_values
+from dropac.ope.weights import kernel_log_prob
 
 MDP = TabularMDP.random(seed=3, termination=0.15)
 TARGET = 0.7 / 3 + 0.3 * np.eye(3)[MDP.rewards.argmax(1)]
@@ -74,7 +72,9 @@ def test_q_of_an_episode_ignores_that_episodes_rewards(tabular_log):
     changed = tabular_log.select(np.arange(tabular_log.n_episodes))
     changed.rewards[first] += 100
     decisions = decide(tabular_log, target, False, None)
-    before, after = (fit_values(log, Table.of(log), decisions, 1.0, 0).q for log in (tabular_log, changed))
+    before, after = (
+        cross_fitted_values(log, Table.of(log), decisions, 1.0, FitOptions(0)).q for log in (tabular_log, changed)
+    )
     assert np.array_equal(before[first], after[first])
     assert not np.allclose(before, after)
 
@@ -159,14 +159,6 @@ def test_the_kernel_integrates_to_one_in_every_dimension(clipped):
     measure = np.where(on_end, 1 if clipped else np.array([100, 1]) / 600, np.array([100, 1]) / 300).prod(1)
     density = np.exp(kernel_log_prob(log, np.tile([95.0, 0.0], (len(grid), 1, 1)), 0.5))
     assert density @ measure == pytest.approx(1, abs=0.02)
-
-
-@pytest.mark.parametrize("units", [200, 20_000])
-def test_the_bootstrap_of_a_mean_has_its_standard_error(units):
-    values = np.random.default_rng(0).standard_normal(units)
-    draws = Bootstrap(units, np.random.default_rng(1)).mean(values)
-    assert draws[0] == pytest.approx(values.mean())
-    assert np.ptp(bootstrap_interval(draws, units - 1)) == pytest.approx(3.92 / np.sqrt(units), rel=0.12)
 
 
 def test_intervals_cover_and_results_repeat():

@@ -10,11 +10,12 @@ import tyro
 
 import dropac
 from dropac.cli.ope import Ope
+from dropac.data.logs.fingerprints import remember, seen_episodes
 from dropac.data.logs.write import write_log
 from dropac.errors import InputError
 from dropac.ope import evaluate
-from dropac.ope.progress import quick_value
-from dropac.ope.provenance import remember, seen_episodes
+from dropac.ope.evaluation import quick_value
+from dropac.ope.values import FitOptions
 
 BANDIT = "dropac.envs.exact:dropac/Bandit-v0"
 
@@ -47,7 +48,7 @@ def bandit_policy():
 
 @pytest.mark.parametrize("algo", [dropac.SAC, dropac.TD3])
 def test_a_policy_has_weight_one_on_its_own_log(algo):
-    with algo("Pendulum-v1", exploration_noise=0.6) as agent:
+    with algo("Pendulum-v1", **{"exploration_noise": 0.6} if algo is dropac.TD3 else {}) as agent:
         log = dropac.collect(agent, "Pendulum-v1", episodes=2)
         result = evaluate(log, agent, stochastic=True, q_function=zero_q)
     assert result.log_weights == pytest.approx([0, 0], abs=1e-3)
@@ -59,8 +60,8 @@ def test_deterministic_and_stochastic_values_of_a_saved_policy(bandit_policy, tm
     path, probabilities = bandit_policy.save(tmp_path / "policy"), np.exp([0, 1, 0]) / (2 + np.e)
     assert evaluate(log, path).value == pytest.approx(rewards[1], abs=0.02)
     assert evaluate(log, path, stochastic=True).value == pytest.approx(rewards @ probabilities, abs=0.02)
-    assert quick_value(log, bandit_policy, 1.0, 0) == pytest.approx(rewards[1], abs=0.02)
-    assert np.isfinite(quick_value(log.select(np.flatnonzero(log.actions == 0)[0]), bandit_policy, 1.0, 0))
+    assert quick_value(log, bandit_policy, 1.0, FitOptions(0)) == pytest.approx(rewards[1], abs=0.02)
+    assert np.isfinite(quick_value(log.select(np.flatnonzero(log.actions == 0)[0]), bandit_policy, 1.0, FitOptions(0)))
     with pytest.raises(InputError, match="--actions discrete"):
         evaluate(read(clicks(0, actions=(0.5, 1.5))), path)
 
@@ -106,22 +107,22 @@ def test_exactly_the_seen_episodes_go(states, shuffle):
     source, place = read(clicks(0, states=states)), np.arange(1000) % 10
     marks = [remember(source.select(part), source) for part in (place < 8, place == 8)]
     again = read(clicks(0, states=states), shuffle=shuffle)
-    left = again.select(~seen_episodes(again, marks))
+    left = again.select(~seen_episodes(again, marks).episodes)
     assert sorted(left.fingerprints()) == sorted(source.select(place == 9).fingerprints())
-    assert seen_episodes(read(clicks(0, states=states), clicks(1, states=states)), marks).sum() == 900
+    assert seen_episodes(read(clicks(0, states=states), clicks(1, states=states)), marks).episodes.sum() == 900
 
 
 @pytest.mark.parametrize("states", [3, 30, 400, 10**4])
 @pytest.mark.parametrize("rows", [100, 1000, 20_000])
 def test_a_fresh_log_that_repeats_contents_by_chance_keeps_them(states, rows):
     marks = [remember(read(clicks(0, states=states)))]
-    assert not seen_episodes(read(clicks(1, rows, states)), marks).any()
+    assert not seen_episodes(read(clicks(1, rows, states)), marks).episodes.any()
 
 
 def test_distinct_episodes_are_found_in_any_mixture():
     old = clicks(0, states=10**7)
     some = {name: values[:300] for name, values in old.items()}
-    assert seen_episodes(read(some, clicks(1, states=10**7), shuffle=True), [remember(read(old))]).sum() == 300
+    assert seen_episodes(read(some, clicks(1, states=10**7), shuffle=True), [remember(read(old))]).episodes.sum() == 300
 
 
 def test_policies_are_scored_on_episodes_that_none_saw(bandit_policy, tmp_path):

@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 from scipy.stats import norm
 
 import dropac
 from dropac.ope import evaluate
 from dropac.ope.behaviour import training_propensities
+from dropac.ope.values import FitOptions
 
 
 def bandit(rows=2000, behaviour=((0.6, 0.3, 0.1), (0.1, 0.3, 0.6)), rates=(0.2, 0.5, 0.8), **changes):
@@ -33,6 +35,14 @@ def dosing(stated=None, bound=np.inf):
 
 def always(action, actions=3):
     return lambda observations: np.tile(np.eye(actions)[action], (len(observations), 1))
+
+
+def for_training(log):
+    return training_propensities(log, FitOptions(0))[0]
+
+
+def fitted_probabilities(log):
+    return softmax(training_propensities(log, FitOptions(0))[1].logits(np.arange(len(log))), 1)
 
 
 def doubted(result, words):
@@ -89,7 +99,7 @@ def test_false_propensities_are_replaced_and_named(change, words):
     result = evaluate(log, always(2))
     assert doubted(result, words)
     assert (result.propensities, result.value) == ("fitted", pytest.approx(0.8, abs=0.06))
-    assert words in training_propensities(log, 0).notes[0]
+    assert words in for_training(log).notes[0]
 
 
 def test_propensities_that_are_too_large():
@@ -98,18 +108,19 @@ def test_propensities_that_are_too_large():
 
 def test_true_constant_and_tiny_propensities_are_believed():
     for behaviour in ([(1 / 3,) * 3] * 2, ((0.5, 0.5, 0), (0, 0.5, 0.5)), ((1, 0, 0), (0, 0, 1))):
-        assert training_propensities(bandit(behaviour=behaviour), 0).notes == ()
+        assert for_training(bandit(behaviour=behaviour)).notes == ()
     log = bandit()
     log.log_propensities[0] = np.log(1e-5)
-    assert training_propensities(log, 0).notes == ()
+    assert for_training(log).notes == ()
 
 
 def test_missing_propensities_are_fitted_and_labelled():
     log = bandit(behaviour=((0.5, 0.5, 0), (0.1, 0.3, 0.6)), action_prob=None)
-    result = evaluate(log, always(1))
+    assert doubted(evaluate(log, always(1)), "--assume-no-confounding")
+    result = evaluate(log, always(1), assume_no_confounding=True)
     assert (result.reliable, result.propensities) == (True, "fitted")
     assert "no propensities" in result.warnings[0]
-    fitted = np.exp(training_propensities(log, 0).action_log_probs[log.observations[:, 0] == 0][0])
+    fitted = fitted_probabilities(log)[log.observations[:, 0] == 0][0]
     assert fitted[:2] == pytest.approx(0.5, abs=0.05)
     assert fitted[2] < 1e-3
 
@@ -117,12 +128,12 @@ def test_missing_propensities_are_fitted_and_labelled():
 def test_a_network_fits_discrete_actions_in_continuous_states():
     states = np.random.default_rng(0).standard_normal(2000)
     log = dropac.read_log({"obs": states, "action": 1 * (states > 0), "reward": states}, one_step=True)
-    assert np.exp(training_propensities(log, 0).action_log_probs[states < -0.3, 1]).max() < 0.01
+    assert fitted_probabilities(log)[states < -0.3, 1].max() < 0.01
 
 
 def test_a_fitted_density_is_in_the_logs_units_with_mass_on_a_bound():
     log = dosing(bound=65)
-    fitted = training_propensities(replace(log, log_propensities=None), 0).log_propensities
+    fitted = for_training(replace(log, log_propensities=None)).log_propensities
     errors, on_bound = np.abs(fitted - log.log_propensities), log.actions[:, 0] == 65
     assert max(np.median(errors[on_bound]), np.median(errors[~on_bound])) < 0.15
 

@@ -107,7 +107,7 @@ def test_learning_goes_on_online_with_the_log_kept(tmp_path):
 def test_collected_propensities_are_exact(name, explore):
     """Weighted by 1 / μ, the logged actions in a region add up to its size."""
     env = "CartPole-v1" if name == "EnergyAC" else Probe(action_space=Box(0, 8, (1,)), length=100)
-    policy = getattr(dropac, name)(env, exploration_noise=0.8, **TINY).learn(100 * (name == "EnergyAC"))
+    policy = getattr(dropac, name)(env, **TINY | ({"exploration_noise": 0.8} if name == "TD3" else {})).learn(100 * (name == "EnergyAC"))
     log = dropac.collect(policy, env, episodes=200, explore=explore)
     weights, actions = np.exp(-log.log_propensities), log.actions.ravel()
     assert (weights * ((actions > 2) & (actions < 7) | (actions == 1))).mean() == pytest.approx(

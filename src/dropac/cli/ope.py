@@ -9,13 +9,13 @@ import tyro
 
 from dropac.cli.log_options import LogFlags, LogOptions, Repeatable
 from dropac.cli.options import Switch
-from dropac.cli.output import number, print_result, with_interval
+from dropac.cli.output import number, print_result, table, with_interval
 from dropac.errors import InputError, did_you_mean
+from dropac.settings import Device
 
 if TYPE_CHECKING:
     from dropac.ope.results import Evaluation, Ranking
 
-_FIGURES = (".png", ".svg", ".pdf")
 _VERDICTS = {
     "better": "better than the logging policy",
     "worse": "worse than the logging policy",
@@ -30,17 +30,22 @@ class Ope:
     log: tyro.conf.Positional[Path]
     """A log file, or a Minari dataset."""
     policy: Annotated[Repeatable, tyro.conf.arg(metavar="POLICY")] = ()
-    """A policy file or folder, `uniform`, or module:function. Repeat it to rank several."""
+    """A policy file or folder, `uniform`, or module:function. Repeat it to rank several. The folder of a run from
+    a log means its best policy."""
     gamma: float = 1.0
     """The discount."""
     stochastic: Switch = False
     """Score sampled actions, in place of the deterministic ones."""
+    assume_no_confounding: Switch = False
+    """State that nothing but the observations drove the logged actions. Fitted propensities are reliable only then."""
     q_function: str | None = None
     """Your own Q(observations, actions), as module:function, in place of the fitted one."""
     updates: int | None = None
     """Gradient steps for each fitted Q network. Unless set, it follows the horizon and the log's size."""
     seed: int = 0
     """Seeds the folds, the fits and the bootstrap."""
+    device: Device = "auto"
+    """Where networks are fitted. auto takes a GPU if there is one."""
     plot: Path | None = None
     """Draw the estimates and weights, as .png, .svg or .pdf."""
     json: Switch = False
@@ -49,24 +54,41 @@ class Ope:
 
     def run(self, arguments: list[str]) -> None:
         from dropac.ope import evaluate
+        from dropac.ope.plot import check_plot_path, plot
+
+        policies = self._policies()
+        if self.plot:
+            check_plot_path(self.plot)
+        q_function = _imported(self.q_function) if self.q_function else None
+        log = self.log_options.read(self.log)
+        ranking = evaluate(
+            log,
+            policies,
+            self.gamma,
+            self.stochastic,
+            q_function,
+            self.seed,
+            self.updates,
+            assume_no_confounding=self.assume_no_confounding,
+            device=self.device,
+        )
+        first, *others = ranking.policies
+        words = [*_about_the_log(first), *(_ranked(ranking) if others else [*_about(first), _estimates(first)])]
+        print_result((ranking if others else first).to_json(), words, self.json)
+        if self.plot:
+            plot(ranking.policies, self.plot)
+
+    def _policies(self) -> dict[str, Any]:
         from dropac.ope.policies import resolve
 
         names = sum(self.policy, ())
         if not names or len(set(names)) < len(names):
             raise InputError("Name each policy once with --policy: a file, a folder, uniform, or module:function.")
-        if self.plot and self.plot.suffix.lower() not in _FIGURES:
-            raise InputError(f"The plot's name must end in {', '.join(_FIGURES)}, unlike {self.plot}.")
-        policies = {name: resolve(_imported(name) if _names_code(name) else name) for name in names}
-        q_function = self.q_function and _imported(self.q_function)
-        log = self.log_options.read(self.log)
-        ranking = evaluate(log, policies, self.gamma, self.stochastic, q_function, self.seed, self.updates)
-        first, *others = ranking.policies
-        words = [*_about_the_log(first), *(_ranked(ranking) if others else [*_about(first), *_estimates(first)])]
-        print_result((ranking if others else first).to_json(), words, self.json)
-        if self.plot:
-            from dropac.ope.plot import plot
-
-            plot(ranking.policies, self.plot)
+        policies = {name: _imported(name) if _names_code(name) else name for name in names}
+        # A wrong name should be reported before a large log is read.
+        for policy in policies.values():
+            resolve(policy)
+        return policies
 
 
 def _names_code(name: str) -> bool:
@@ -96,6 +118,7 @@ def _about_the_log(result: "Evaluation") -> list[str]:
 def _about(result: "Evaluation") -> list[str]:
     return [
         f"\n{result.policy}: {with_interval(result.value, result.interval)}, by {result.estimator}",
+        f"  File: {result.policy_file}" if result.policy_file not in (None, result.policy) else "",
         f"  Difference: {with_interval(result.difference, result.difference_interval)}",
         f"  Verdict: {_VERDICTS[result.verdict]}",
         f"  Reliable: {'yes' if result.reliable else 'no'} (effective sample size {result.effective_sample_size:,.1f})",
@@ -103,12 +126,12 @@ def _about(result: "Evaluation") -> list[str]:
     ]
 
 
-def _estimates(result: "Evaluation") -> list[str]:
-    lines = [f"\n  {'estimator':<10}{'value':>12}   95% interval"]
-    for name, estimate in result.estimates.items():
-        interval = " to ".join(map(_short, estimate.interval or ())) or "none"
-        lines.append(f"  {name:<10}{_short(estimate.value):>12}   {interval}")
-    return lines
+def _estimates(result: "Evaluation") -> str:
+    rows = [
+        (name, _short(estimate.value), " to ".join(map(_short, estimate.interval or ())) or "none")
+        for name, estimate in result.estimates.items()
+    ]
+    return "\n" + table(rows, ("estimator", "value", "95% interval"))
 
 
 def _short(value: float) -> str:

@@ -1,8 +1,8 @@
 """The logging policy's propensities: the log's own where they can be believed, and else a fitted policy's."""
 
 from collections.abc import Callable
-from functools import cache
-from typing import NamedTuple
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -10,124 +10,162 @@ from dropac.data.logs.log import Log
 from dropac.data.replay import LoggingPolicy
 from dropac.maths.distributions import Categorical
 from dropac.maths.streams import Purpose, stream
-from dropac.ope.episodes import folds, on_rows
-from dropac.ope.kernel import ActionRange
-from dropac.ope.tables import Table, tabular_behaviour
-from dropac.ope.values import fold_count
+from dropac.ope.episodes import chunks, folds, on_rows, rows_in
+from dropac.ope.values import PSEUDO_COUNTS, FitOptions, Table, fold_count
+from dropac.ope.weights import ActionRange
 
-_FITTED = "so those of a behaviour policy fitted to the log are used."
+if TYPE_CHECKING:
+    from dropac.ope.networks import BehaviourNetwork
+
 _STANDARD_ERRORS = 4.5
 """Many cells are tested, and true propensities must almost never fail."""
+_ACTION_GROUPS = 8
 
 
 class Propensities(NamedTuple):
     log_propensities: np.ndarray
-    fitted: bool
-    fault: str | None
-    """What is wrong with those that the log states."""
+    """[rows], in the log's units."""
+    residuals: np.ndarray | None = None
+    """If they are fitted, [rows, a few]: the part of each action that the observation does not predict."""
+    fault: str | None = None
+    """Why the log's own were not used, as half a sentence."""
+
+    @property
+    def fitted(self) -> bool:
+        return self.residuals is not None
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (f"{self.fault or 'The log has no propensities'}, {_FITTED}",) if self.fitted else ()
+        cause = self.fault or "The log has no propensities"
+        return (f"{cause}, so those of a behaviour policy fitted to the log are used.",) if self.fitted else ()
 
 
-class TrainingPropensities(NamedTuple):
-    log_propensities: np.ndarray
-    """[rows], in the log's units."""
-    logging_policy: LoggingPolicy | None
-    """For discrete actions: the fitted μ̂(·|s) at every row."""
-    notes: tuple[str, ...]
+def propensities(log: Log, table: Table | None, options: FitOptions) -> Propensities:
+    """Returns the propensities for evaluation. A fitted one comes from a model that never saw its episode."""
+    return _believed(log, table, lambda: _Behaviour(log, table, options).cross_fitted(fold_count(log, table)))
 
 
-def propensities(log: Log, table: Table | None, seed: int) -> Propensities:
-    """For evaluation: a fitted propensity comes from a model that never saw its episode."""
-    return _believed(log, table, cache(lambda: _cross_fit(log, table, fold_count(table), seed)))
-
-
-def training_propensities(log: Log, seed: int) -> TrainingPropensities:
+def training_propensities(log: Log, options: FitOptions) -> tuple[Propensities, LoggingPolicy | None]:
+    """Returns the propensities for training and, for discrete actions, the fitted policy at every row."""
     table = Table.of(log)
+    behaviour = _Behaviour(log, table, options)
     if not log.discrete:
-        found, every = _believed(log, table, cache(lambda: _cross_fit(log, table, 1, seed))), None
-    else:
-        fitted = every = _fit_every_action(log, table, seed)
-        found = _believed(log, table, cache(lambda: _log_propensities(fitted, log.actions)))
-    return TrainingPropensities(found.log_propensities, every, found.notes)
+        return _believed(log, table, lambda: behaviour.cross_fitted(1)), None
+    rng = stream(options.seed, Purpose.FITTED_BEHAVIOUR)
+    policy = behaviour.logging_policy(np.ones(log.n_episodes, bool), np.arange(len(log)), rng)
+    return _believed(
+        log, table, lambda: _of_logging_policy(policy, log.actions, len(log.schema.action_labels or ()))
+    ), policy
 
 
-def stated_fault(log: Log, table: Table | None, fitted: Callable[[], np.ndarray]) -> str | None:
-    """Why the log's own propensities cannot be right, as half a sentence. `fitted` is called only if needed."""
+def _believed(log: Log, table: Table | None, fit: Callable[[], Propensities]) -> Propensities:
+    if log.log_propensities is None:
+        return fit()
+    fit = cache(fit)
+    fault = stated_fault(log, table, lambda: float(fit().log_propensities.mean()))
+    return fit()._replace(fault=fault) if fault else Propensities(log.log_propensities)
+
+
+def stated_fault(log: Log, table: Table | None, fitted_likelihood: Callable[[], float]) -> str | None:
+    """Returns why the log's own propensities cannot be right, as half a sentence, or None.
+
+    `fitted_likelihood` gives the mean of log μ̂ under a fitted policy. It is called only if it is needed.
+    """
     stated = log.log_propensities
     assert stated is not None
-    if np.ptp(stated) < 1e-9 and not _could_be_constant(log, stated[0], fitted):
-        return f"The propensities look like dummies: every one is {np.exp(stated[0]):.4g}, which the actions belie"
+    if np.ptp(stated) < 1e-9 and not _could_be_constant(log, stated[0], fitted_likelihood):
+        return f"The propensities look like dummies: every one is {np.exp(stated[0]):.4g}, which the actions contradict"
     if log.schema.action_labels is None:
         return None
-    whole = Table(np.zeros(len(log), int), log.actions, (1, len(log.schema.action_labels)))
-    for cells in (whole, table or whole):
+    for cells in filter(None, (Table.of_one_state(log), table)):
         if (action := _taken_too_often(cells, stated)) is not None:
             label = log.schema.action_labels[action]
             return f"The propensities disagree with the actions: {label!r} was taken more often than they allow"
     return None
 
 
-def _believed(log: Log, table: Table | None, fitted: Callable[[], np.ndarray]) -> Propensities:
-    if log.log_propensities is None:
-        return Propensities(fitted(), True, None)
-    fault = stated_fault(log, table, fitted)
-    return Propensities(fitted() if fault else log.log_propensities, fault is not None, fault)
-
-
-def _could_be_constant(log: Log, stated: float, fitted: Callable[[], np.ndarray]) -> bool:
-    """A constant is right only for a policy that is uniform over as many actions as it implies, in every state."""
+def _could_be_constant(log: Log, stated: float, fitted_likelihood: Callable[[], float]) -> bool:
+    """A constant is right only for a policy that is uniform, in every state, over as many actions as it implies."""
     if log.schema.action_labels is not None:
-        return -stated > np.log(len(log.schema.action_labels)) - 0.01 or fitted().mean() > stated - 0.15
+        return -stated > np.log(len(log.schema.action_labels)) - 0.01 or fitted_likelihood() > stated - 0.15
     span = ActionRange.of(log)
-    dimensions, slack = span.varying.sum(), 1 / np.sqrt(len(log))
+    dimensions = span.varying.sum()
+    slack = 1 / np.sqrt(len(log))
     evenness = (span.spread * np.sqrt(12))[span.varying] / (span.high - span.low)[span.varying]
-    if (
-        abs(stated + span.log_volume) <= dimensions * (0.01 + 3 * slack)
-        and (abs(evenness - 1) < 0.02 + 2 * slack).all()
-    ):
+    fills_the_range = abs(stated + span.log_volume) <= dimensions * (0.01 + 3 * slack)
+    if fills_the_range and (abs(evenness - 1) < 0.02 + 2 * slack).all():
         return True
     # Uniform noise around a moving centre, which a fitted density should approach from below.
-    return stated != 0 and -0.35 * dimensions < fitted().mean() - stated < 0.05
+    return stated != 0 and -0.35 * dimensions < fitted_likelihood() - stated < 0.05
 
 
 def _taken_too_often(cells: Table, stated: np.ndarray) -> int | None:
     """Over a state's visits, 1/μ summed where one action was taken has a mean of at most the number of visits."""
-    inverse, visits = np.exp(np.minimum(-stated, 300)), cells.sums().sum(1, keepdims=True)
+    inverse = np.exp(np.minimum(-stated, 300))
+    visits = cells.sums().sum(1, keepdims=True)
     deviation = np.sqrt(np.maximum(cells.sums(inverse**2 - inverse), 0))
     excess = cells.sums(inverse) - 1.02 * visits - _STANDARD_ERRORS * deviation
     return int(excess.max(0).argmax()) if excess.max() > 0 else None
 
 
-def _cross_fit(log: Log, table: Table | None, count: int, seed: int) -> np.ndarray:
-    if table is None:
-        from dropac.ope.behaviour_network import BehaviourNetwork
+class _Behaviour:
+    """Fits the logging policy: by counting if there is a table, and else with a network."""
 
-        model = BehaviourNetwork(log)
-    fitted = np.empty(len(log))
-    for fold, (training, scored) in enumerate(folds(log, count, seed)):
-        rows = np.flatnonzero(on_rows(log, scored))
-        if table is None:
-            fitted[rows] = model.log_propensities(
-                model.fit(training, stream(seed, Purpose.FITTED_BEHAVIOUR, fold)), rows
-            )
-        else:
-            fitted[rows] = table.select(rows).read(tabular_behaviour(table.select(on_rows(log, training))))
-    return fitted
+    def __init__(self, log: Log, table: Table | None, options: FitOptions) -> None:
+        self.log = log
+        self.table = table
+        self.options = options
+
+    def cross_fitted(self, count: int) -> Propensities:
+        rows, parts = [], []
+        for place, fold in enumerate(folds(self.log, count, self.options.seed)):
+            rows.append(rows_in(self.log, fold.scored))
+            parts.append(self._fit(fold.training, rows[-1], stream(self.options.seed, Purpose.FITTED_BEHAVIOUR, place)))
+        order = np.argsort(np.concatenate(rows))
+        log_propensities = np.concatenate([part.log_propensities for part in parts])
+        return Propensities(log_propensities[order], np.concatenate([part.residuals for part in parts])[order])
+
+    def logging_policy(self, episodes: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> LoggingPolicy:
+        """Fits discrete actions on the episodes that a mask marks, and returns the policy at these rows."""
+        if self.table is None:
+            return self._network.logging_policy(self._network.fit(episodes, rng), rows)
+        counts = self.table.select(on_rows(self.log, episodes)).sums()
+        return LoggingPolicy(self.table.states[rows], _smoothed_log_frequencies(counts).astype(np.float32))
+
+    def _fit(self, episodes: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> Propensities:
+        if (labels := self.log.schema.action_labels) is not None:
+            return _of_logging_policy(self.logging_policy(episodes, rows, rng), self.log.actions[rows], len(labels))
+        network = self._network.fit(episodes, rng)
+        return Propensities(self._network.log_propensities(network, rows), self._network.residuals(network, rows))
+
+    @cached_property
+    def _network(self) -> "BehaviourNetwork":
+        from dropac.ope.networks import BehaviourNetwork
+
+        return BehaviourNetwork(self.log, self.options.device)
 
 
-def _log_propensities(policy: LoggingPolicy, actions: np.ndarray) -> np.ndarray:
-    chunks = np.array_split(np.arange(len(actions)), len(actions) // 4096 + 1)
-    found = [Categorical().log_probs(policy.logits(rows))[np.arange(len(rows)), actions[rows]] for rows in chunks]
-    return np.concatenate(found, dtype=float)
+def _of_logging_policy(policy: LoggingPolicy, actions: np.ndarray, count: int) -> Propensities:
+    """Returns the propensities of these actions. The residuals are those of a few groups of the `count` actions."""
+    in_group = np.eye(min(count, _ACTION_GROUPS))[np.arange(count) % _ACTION_GROUPS]
+    log_propensities = np.empty(len(actions))
+    residuals = in_group[actions]
+    spread = np.maximum(residuals.std(0), 0.01)
+    for rows in chunks(np.arange(len(actions)), count):
+        log_probs = Categorical().log_probs(policy.logits(rows))
+        log_propensities[rows] = log_probs[np.arange(len(rows)), actions[rows]]
+        residuals[rows] -= np.exp(log_probs) @ in_group
+    return Propensities(log_propensities, residuals / spread)
 
 
-def _fit_every_action(log: Log, table: Table | None, seed: int) -> LoggingPolicy:
-    if table is not None:
-        return LoggingPolicy(table.states, tabular_behaviour(table).astype(np.float32))
-    from dropac.ope.behaviour_network import BehaviourNetwork
+def _smoothed_log_frequencies(counts: np.ndarray) -> np.ndarray:
+    """Returns log μ̂ as [states, actions]: each state's frequencies, drawn toward those of the whole log."""
+    visits = counts.sum(1, keepdims=True)
+    overall = (counts.sum(0) + 0.5) / (counts.sum() + 0.5 * counts.shape[1])
 
-    model = BehaviourNetwork(log)
-    return model.logging_policy(model.fit(np.ones(log.n_episodes, bool), stream(seed, Purpose.FITTED_BEHAVIOUR)))
+    def leave_one_out_likelihood(pseudo_count: float) -> float:
+        others = (np.maximum(counts - 1, 0) + pseudo_count * overall) / (np.maximum(visits - 1, 0) + pseudo_count)
+        return float((counts * np.log(others)).sum())
+
+    pseudo_count = max(PSEUDO_COUNTS[1:], key=leave_one_out_likelihood)
+    return np.log((counts + pseudo_count * overall) / (visits + pseudo_count))

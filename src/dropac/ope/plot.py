@@ -2,28 +2,46 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.figure import Figure
 
+from dropac.errors import InputError
 from dropac.ope.results import Estimate, Evaluation
 
-_BLUE, _GREY, _ORANGE = "#0072b2", "#666666", "#d55e00"
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_BLUE = "#0072b2"
+_GREY = "#666666"
+_ORANGE = "#d55e00"
+_FORMATS = (".png", ".svg", ".pdf")
+_TITLE = "dropac off-policy evaluation"
+"""It stands in each file's metadata, and tells an earlier plot from a file of the user's."""
+
+
+def check_plot_path(path: Path) -> None:
+    """Refuses a format that cannot be written, and an existing file that is not an earlier plot."""
+    if path.suffix.lower() not in _FORMATS:
+        raise InputError(f"The plot's name must end in {', '.join(_FORMATS)}, unlike {path}.")
+    if path.exists() and not (path.is_file() and _TITLE.encode() in path.read_bytes()):
+        raise InputError(f"{path} already exists. Remove it, or give the plot another name.")
 
 
 def plot(results: Sequence[Evaluation], path: str | Path) -> None:
     """Writes one row for each policy, in the format that the path's extension names."""
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(11, 3.8 * len(results)), layout="constrained")
     rows = figure.subplots(len(results), 2, squeeze=False, width_ratios=[3, 2])
     for result, (left, right) in zip(results, rows, strict=True):
-        _estimates(left, result)
-        _weights(right, result)
+        _draw_estimates(left, result)
+        _draw_weights(right, result)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=130)
+    figure.savefig(path, dpi=130, metadata={"Title": _TITLE})
 
 
-def _estimates(axes: Any, result: Evaluation) -> None:
+def _draw_estimates(axes: "Axes", result: Evaluation) -> None:
     shown = {f"value ({result.estimator})": Estimate(result.value, result.interval), **result.estimates}
     # Plain importance sampling can be off by many powers of ten, which would flatten the rest.
     anchors = [result.value, result.logged_value, *(result.interval or ()), *(result.logged_interval or ())]
@@ -50,7 +68,7 @@ def _estimates(axes: Any, result: Evaluation) -> None:
     axes.legend(loc="upper right", frameon=False)
 
 
-def _weights(axes: Any, result: Evaluation) -> None:
+def _draw_weights(axes: "Axes", result: Evaluation) -> None:
     powers = result.log_weights[np.isfinite(result.log_weights)] / np.log(10)
     if len(powers):
         axes.hist(powers, bins=30, range=(min(powers.min(), -1), max(powers.max(), 1)), color=_BLUE)

@@ -1,185 +1,245 @@
-"""What a policy of any kind would do at each row of a log."""
+"""The kinds of policy that can be evaluated, and how each is asked what it would do in a log."""
 
 import inspect
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from dropac.data.logs.log import Log
 from dropac.data.logs.matching import action_order, unknown_categories
 from dropac.data.logs.rows import policy_values
+from dropac.envs.spaces import describe
 from dropac.errors import InputError
-from dropac.inference.actions import BoxActions, Choices
-from dropac.inference.fields import label_key
-from dropac.inference.policy import Policy, load
+from dropac.inference.actions import Choices
+from dropac.inference.encoder import Encoder
+from dropac.inference.fields import Column, order_by_name
+from dropac.inference.policy import POLICY_FILE, Policy, find_policy_file, load
 from dropac.maths.distributions import Categorical
-from dropac.ope.kernel import ActionRange
+from dropac.ope.decisions import (
+    DRAWS,
+    Decisions,
+    Labels,
+    OfRows,
+    checked_probabilities,
+    frequencies,
+    from_choices,
+    from_continuous_actions,
+    from_probabilities,
+    uniform_decisions,
+)
+from dropac.ope.episodes import chunks
 
 UNIFORM = "uniform"
-_CONTINUOUS_DRAWS = 8
-_DISCRETE_DRAWS = 64
-_CELLS_AT_ONCE = 2**22
+_BEST_FILE = "best.safetensors"
 
 
-class Decisions(NamedTuple):
-    actions: np.ndarray
-    """Discrete: [rows, labels], probabilities of the log's labels. Continuous: [rows, draws, dimensions]."""
-    log_prob: np.ndarray | None
-    """Of the logged action. None for continuous actions with no density."""
-    notes: tuple[str, ...] = ()
+class Predictor(Protocol):
+    """An agent or a model: dropac's, Stable-Baselines3's, scikit-learn's or the user's own."""
 
-    def among_logged(self) -> np.ndarray:
-        """Probabilities in which an action that the log lacks counts as an average one."""
-        return self.actions + (1 - self.actions.sum(1, keepdims=True)) / self.actions.shape[1]
+    @property
+    def predict(self) -> Callable[..., Any]: ...
 
 
-def resolve(policy: Any) -> Any:
-    """A path or an agent as its `Policy`; anything else as it is."""
+PolicyLike: TypeAlias = Predictor | Callable[[np.ndarray], ArrayLike] | str | os.PathLike[str]
+
+
+def resolve(policy: PolicyLike) -> tuple[Any, Path | None]:
+    """Returns a path or an agent as its `Policy`, and anything else as it is; and the file that was read, if any."""
     if isinstance(policy, str | os.PathLike):
-        return UNIFORM if policy == UNIFORM else load(policy)
+        return (UNIFORM, None) if policy == UNIFORM else _loaded(Path(policy))
     if isinstance(inner := getattr(policy, "policy", None), Policy):
-        return inner
+        return inner, None
     if hasattr(policy, "predict") or callable(policy):
-        return policy
+        return policy, None
     raise InputError(
         f"A {type(policy).__name__} is not a policy. Give an agent, a policy or its path, 'uniform', "
         "an object with predict, or a function of a batch of observations."
     )
 
 
-def decide(log: Log, policy: Any, stochastic: bool, rng: np.random.Generator) -> Decisions:
+def _loaded(path: Path) -> tuple[Policy, Path]:
+    """The folder of a run from a log means its best policy, because the last one has often overfitted."""
+    file = find_policy_file(path)
+    policy = load(file)
+    best = file.with_name(_BEST_FILE)
+    if path.is_dir() and file.name == POLICY_FILE and policy.seen and best.is_file():
+        return load(best), best
+    return policy, file
+
+
+def is_sampled(policy: Any, stochastic: bool, discrete: bool) -> bool:
+    """Whether the policy is known only through actions that it draws in its own way."""
+    if not stochastic or isinstance(policy, Policy | str) or hasattr(policy, "n_features_in_"):
+        return False
+    return hasattr(policy, "predict") or not discrete
+
+
+def decide(
+    log: Log, policy: Any, stochastic: bool, rng: np.random.Generator, groups: np.ndarray | None = None
+) -> Decisions:
+    """Returns the decisions of a resolved policy.
+
+    `groups` gives each row's group in the bootstrap. A sampled policy is called on one group at a time: it may toss
+    one coin for a whole batch, and only then does the bootstrap see that error.
+    """
     if isinstance(policy, Policy):
         return _of_dropac_policy(log, policy, stochastic, rng)
     if isinstance(policy, str):
-        return _of_uniform(log, rng)
-    if hasattr(policy, "predict"):
-        return _of_predictor(log, policy, stochastic)
-    if log.discrete:
-        return _from_probabilities(log, _numbers(policy(log.observations.copy())))
-    return _from_actions(log, lambda: policy(log.observations.copy()), stochastic)
+        return uniform_decisions(log, rng)
+    sampled = is_sampled(policy, stochastic, log.discrete)
+    batches = _batches(log, groups if sampled else None)
+    act = _predict(log, policy, stochastic) if hasattr(policy, "predict") else _call(log, policy)
+    if not log.discrete:
+        return from_continuous_actions(log, act, batches, DRAWS if sampled else 1)
+    if not hasattr(policy, "predict"):
+        return from_probabilities(log, lambda rows: checked_probabilities(log, act(rows), rows), batches, rng)
+    if sampled:
+        return from_probabilities(log, lambda rows: frequencies(act, rows), batches, rng)
+    return from_choices(log, act, batches, rng)
+
+
+def _batches(log: Log, groups: np.ndarray | None = None, width: int = 1) -> list[np.ndarray]:
+    width = max(width, log.schema.n_features, len(log.schema.action_labels or ()))
+    if groups is None:
+        return chunks(np.arange(len(log)), width)
+    by_group = np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1])
+    return [batch for rows in by_group for batch in chunks(rows, width)]
 
 
 def _of_dropac_policy(log: Log, policy: Policy, stochastic: bool, rng: np.random.Generator) -> Decisions:
-    actions, schema = policy.spaces.actions, policy.spaces.observations.schema
+    actions, layout = policy.spaces.actions, policy.spaces.observations
     if actions.discrete != log.discrete:
         kind = "discrete" if actions.discrete else "continuous"
         raise InputError(f"The policy has {actions}, unlike the log. If they are the same, give --actions {kind}.")
-    notes = () if schema is None else unknown_categories(log.schema, schema)
-    step = max(1, _CELLS_AT_ONCE // max(policy.spaces.observations.size, *policy.config.hidden))
-    features = policy_values(log, policy.spaces.observations)
-    chunks = [slice(first, first + step) for first in range(0, len(log), step)]
-    if isinstance(actions, Choices):
-        head, kind_of = np.concatenate([policy.head(features[rows]) for rows in chunks]).astype(float), Categorical()
-        probabilities = np.exp(kind_of.log_probs(head)) if stochastic else kind_of.mode(head)
-        return _by_label(log, probabilities, actions.labels.tolist())._replace(notes=notes)
-    order = np.arange(actions.size) if schema is None else action_order(log.schema, schema, log.actions)
+    values = policy_values(log, layout)
+    batches = _batches(log, width=max(layout.size, actions.size, *policy.config.hidden))
 
-    def act() -> np.ndarray:
-        chosen = np.concatenate([policy.act(features[rows], rng if stochastic else None) for rows in chunks])
-        return chosen.reshape(len(log), -1)[:, np.argsort(order)]
+    def probabilities(rows: np.ndarray) -> tuple[np.ndarray, Labels]:
+        assert isinstance(actions, Choices)
+        return np.exp(Categorical().log_probs(policy.head(values[rows]).astype(float))), actions.labels.tolist()
 
-    decisions = _from_actions(log, act, stochastic)._replace(notes=notes)
-    if not stochastic:
+    if not log.discrete:
+        decisions = _of_continuous_dropac_policy(log, policy, values, batches, rng if stochastic else None)
+    elif stochastic:
+        decisions = from_probabilities(log, probabilities, batches, rng)
+    else:
+        decisions = from_choices(log, lambda rows: policy.act(values[rows]), batches, rng)
+    unknown = () if layout.schema is None else unknown_categories(log.schema, layout.schema)
+    return decisions._replace(notes=decisions.notes + unknown)
+
+
+def _of_continuous_dropac_policy(
+    log: Log, policy: Policy, values: np.ndarray, batches: list[np.ndarray], rng: np.random.Generator | None
+) -> Decisions:
+    box, schema = policy.spaces.actions, policy.spaces.observations.schema
+    order = np.arange(box.size) if schema is None else action_order(log.schema, schema, log.actions)
+
+    def act(rows: np.ndarray) -> np.ndarray:
+        return policy.act(values[rows], rng).reshape(len(rows), -1)[:, np.argsort(order)]
+
+    decisions = from_continuous_actions(log, act, batches, 1 if rng is None else DRAWS)
+    if rng is None:
         return decisions
-    logged = log.actions[:, order]
-    shaped = logged.reshape(-1, *actions.shape)
-    log_prob = np.concatenate([policy.log_prob(features[rows], shaped[rows]) for rows in chunks])
-    return decisions._replace(log_prob=np.where(_within(actions, logged), log_prob, -np.inf))
+    logged = log.actions[:, order].reshape(-1, *box.shape)
+    return decisions._replace(
+        log_prob=np.concatenate([policy.log_prob(values[rows], logged[rows]) for rows in batches])
+    )
 
 
-def _within(box: BoxActions, actions: np.ndarray) -> np.ndarray:
-    return (np.abs(actions - box.centre) <= box.radius * (1 + 1e-6) + 1e-6 * np.abs(box.centre)).all(1)
+def observations_of(log: Log) -> OfRows:
+    """Returns the function that gives some rows of `log.observations`, without building all of them."""
+    encoder = Encoder.identity([column.n_categories for column in log.schema.observation_columns])
+    return lambda rows: encoder.one_hot(log.values[rows])
 
 
-def _of_uniform(log: Log, rng: np.random.Generator) -> Decisions:
-    if (labels := log.schema.action_labels) is not None:
-        return _by_label(log, np.full((len(log), len(labels)), 1 / len(labels)), labels)
-    span = ActionRange.of(log)
-    if log.action_bounds is not None and np.isfinite(np.array(log.action_bounds)).all():
-        span = span._replace(low=log.action_bounds[0], high=log.action_bounds[1])
-    draws = rng.uniform(span.low, span.high, (len(log), _CONTINUOUS_DRAWS, len(span.low)))
-    inside = ((log.actions >= span.low) & (log.actions <= span.high) & (span.sides(log.actions) == 0))[:, span.varying]
-    note = f"The uniform policy acts from {np.round(span.low, 4).tolist()} to {np.round(span.high, 4).tolist()}."
-    return Decisions(draws, np.where(inside.all(1), -span.log_volume, -np.inf), (note,))
-
-
-def _of_predictor(log: Log, policy: Any, stochastic: bool) -> Decisions:
-    observations = _shaped(log.observations, getattr(policy, "observation_space", None))
-    takes_flag = "deterministic" in inspect.signature(policy.predict).parameters
-
-    def act() -> np.ndarray:
-        result = policy.predict(observations, **({"deterministic": not stochastic} if takes_flag else {}))
-        return np.asarray(result[0] if isinstance(result, tuple) else result)
-
-    if (labels := log.schema.action_labels) is None:
-        return _from_actions(log, act, stochastic)
-    # Sampled frequencies are unbiased for the probabilities, and so are the ratios made from them.
-    draws, counts = _DISCRETE_DRAWS if stochastic else 1, np.zeros((len(log), len(labels) + 1))
-    index = {label_key(label): column for column, label in enumerate(labels)}
-    for _ in range(draws):
-        if (chosen := act()).size != len(log):
-            raise InputError(f"predict must give one action for each of {len(log):,} rows, not shape {chosen.shape}.")
-        distinct, codes = np.unique(chosen.ravel(), return_inverse=True)
-        counts[np.arange(len(log)), np.array([index.get(label_key(a), -1) for a in distinct.tolist()])[codes]] += 1
-    return _by_label(log, counts[:, :-1] / draws, labels)
-
-
-def _shaped(columns: np.ndarray, space: Any) -> Any:
-    """A log's flat columns as a batch from a Gymnasium space."""
-    if isinstance(space, Mapping):
-        edges = np.cumsum([np.prod(part.shape, dtype=int) for part in space.values()])[:-1]
-        return {name: _shaped(part, space[name]) for name, part in zip(space, np.split(columns, edges, 1), strict=True)}
-    if getattr(space, "shape", None) is None:
-        return columns.copy()
-    if columns.shape[1] != np.prod(space.shape):
-        raise InputError(f"The policy reads {space}, but gets {columns.shape[1]} columns. Choose them with --obs.")
-    return columns.reshape(-1, *space.shape).astype(space.dtype)
-
-
-def _from_actions(log: Log, act: Callable[[], Any], stochastic: bool) -> Decisions:
-    draws = np.stack([_numbers(act()) for _ in range(_CONTINUOUS_DRAWS if stochastic else 1)])
-    if draws.shape[1:2] != (len(log),) or draws[0].size != log.actions.size:
-        raise InputError(
-            f"The policy's actions have shape {draws.shape[1:]}, and the log's {log.actions.shape}. "
-            "Use a policy for the log's task, which gives one action for each row."
-        )
-    return Decisions(draws.reshape(len(draws), *log.actions.shape).swapaxes(0, 1), None)
-
-
-def _from_probabilities(log: Log, probabilities: np.ndarray) -> Decisions:
-    labels: Sequence[int | str] = log.schema.action_labels or ()
-    width = probabilities.shape[1] if probabilities.ndim == 2 and len(probabilities) == len(log) else 0
-    if width != len(labels) and not all(isinstance(label, int) and 0 <= label < width for label in labels):
-        raise InputError(
-            f"For discrete actions the function must give probabilities of shape ({len(log)}, {len(labels)}), "
-            f"a column for each of the {Choices(labels)}, but it gave shape {probabilities.shape}."
-        )
-    totals = probabilities.sum(1, keepdims=True)
-    if (wrong := (probabilities < 0).any(1) | (np.abs(totals[:, 0] - 1) > 1e-3)).any():
-        raise InputError(
-            f"The function gave {probabilities[wrong.argmax()]} for row {wrong.argmax()}. "
-            "Give probabilities that are 0 or more and sum to 1."
-        )
-    return _by_label(log, probabilities / totals, labels if width == len(labels) else range(width))
-
-
-def _by_label(log: Log, probabilities: np.ndarray, labels: Sequence[int | str]) -> Decisions:
-    index = {label_key(label): column for column, label in enumerate(labels)}
-    columns = np.array([index.get(label_key(label), -1) for label in log.schema.action_labels or ()])
-    if (columns < 0).all():
-        raise InputError(f"The log has none of the policy's {Choices(labels)}. Use a policy for the log's task.")
-    logged = probabilities[:, columns] * (columns >= 0)
-    with np.errstate(divide="ignore"):
-        return Decisions(logged, np.log(logged[np.arange(len(log)), log.actions]))
-
-
-def _numbers(output: Any) -> np.ndarray:
+def for_rows(log: Log, output: ArrayLike, rows: np.ndarray) -> np.ndarray:
+    """Returns a user's output for these rows. A function may ignore its input and give one for the whole log."""
     try:
-        values = np.asarray(output, float)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The policy must give an array of numbers: {error}.") from error
-    if not np.isfinite(values).all():
-        raise InputError("The policy gave NaN or an infinity for some of the log's observations. Give finite numbers.")
-    return values
+        array = np.asarray(output)
+    except ValueError as error:
+        raise InputError(f"The policy must give an array: {error}.") from error
+    return array[rows] if array.shape[:1] == (len(log),) and len(rows) < len(log) else array
+
+
+def _call(log: Log, function: Callable[[np.ndarray], ArrayLike]) -> OfRows:
+    observations = observations_of(log)
+    return lambda rows: for_rows(log, function(observations(rows)), rows)
+
+
+def _predict(log: Log, model: Any, stochastic: bool) -> OfRows:
+    observations = _model_inputs(log, model)
+    flag = {"deterministic": not stochastic} if "deterministic" in inspect.signature(model.predict).parameters else {}
+
+    def act(rows: np.ndarray) -> np.ndarray:
+        result = model.predict(observations(rows), **flag)
+        return for_rows(log, result[0] if isinstance(result, tuple) else result, rows)
+
+    return act
+
+
+def _model_inputs(log: Log, model: Any) -> OfRows:
+    """Returns the function that gives rows in the form that the model reads: by name wherever it has names."""
+    if hasattr(model, "feature_names_in_"):
+        return _frames(log, [str(name) for name in model.feature_names_in_])
+    space = getattr(model, "observation_space", None)
+    if isinstance(space, spaces.Dict | spaces.Tuple | spaces.Discrete | spaces.MultiDiscrete):
+        layout = describe(space, spaces.Discrete(1)).observations
+        numbers = policy_values(log, layout) + layout.first_categories
+        return lambda rows: _batch_in(space, iter(numbers[rows].T))
+    observations = observations_of(log)
+    shape = getattr(space, "shape", None)
+    wanted = getattr(model, "n_features_in_", log.schema.n_features) if shape is None else math.prod(shape)
+    if wanted != log.schema.n_features:
+        raise InputError(
+            f"The policy reads {wanted} columns, but gets {log.schema.n_features}. Choose them with --obs."
+        )
+    return observations if shape is None else lambda rows: observations(rows).reshape(-1, *shape).astype(space.dtype)
+
+
+def _batch_in(space: spaces.Space, columns: Iterator[np.ndarray]) -> Any:
+    """Returns a batch of observations from a Gymnasium space, using up as many columns as it has elements."""
+    if isinstance(space, spaces.Dict):
+        return {name: _batch_in(part, columns) for name, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_batch_in(part, columns) for part in space)
+    shape = space.shape or ()
+    return np.stack([next(columns) for _ in range(math.prod(shape))], 1).reshape(-1, *shape).astype(space.dtype)
+
+
+def _frames(log: Log, names: list[str]) -> OfRows:
+    """Returns the function that gives rows as a data frame with the columns that a scikit-learn model was fitted on.
+
+    A name is that of a column, or of one of its categories as `get_dummies` writes it.
+    """
+    columns = log.schema.observation_columns
+    sources: list[tuple[str, int, int | None]] = [
+        (f"{column.name}_{category}", place, index)
+        for place, column in enumerate(columns)
+        for index, category in enumerate(column.categories or ())
+    ]
+    sources += [(column.name, place, None) for place, column in enumerate(columns)]
+    order = order_by_name([name for name, _, _ in sources], [Column(name) for name in names])
+    frame = import_module("pandas" if find_spec("pandas") else "polars").DataFrame
+
+    def cells(rows: np.ndarray, place: int, index: int | None) -> np.ndarray:
+        values = log.values[rows, place]
+        if index is not None:
+            return values == index
+        return values if columns[place].categories is None else _as_written(columns[place])[values.astype(int)]
+
+    return lambda rows: frame({name: cells(rows, *sources[i][1:]) for name, i in zip(names, order, strict=True)})
+
+
+def _as_written(column: Column) -> np.ndarray:
+    """Returns a column's categories: integers if all are written as such, as a data frame would hold them."""
+    labels = np.array(column.categories, str)
+    are_integers = all(label.removeprefix("-").isdecimal() and str(int(label)) == label for label in labels)
+    return labels.astype(int) if are_integers else labels

@@ -7,27 +7,29 @@ from typing import Any, Literal
 import numpy as np
 
 Interval = tuple[float, float] | None
-"""95%. There is none for a single episode, or where weights overflow."""
+"""A 95% interval. There is none for a single episode, or where weights overflow."""
 Verdict = Literal["better", "worse", "cannot tell"]
 
 
 class _Fields:
     def __getitem__(self, name: str) -> Any:
-        """So that code written for the JSON works on a result too."""
+        """Returns a field by name, so that code written for the JSON works on a result too."""
         return vars(self)[name]
 
     def to_json(self) -> dict[str, Any]:
-        """Plain data, with None for a number that is not finite."""
+        """Returns plain data, with None for a number that is not finite."""
         return _plain(self)
 
 
 @dataclass(frozen=True)
 class Estimate(_Fields):
+    """One estimator's result."""
+
     value: float
     interval: Interval
 
     def verdict(self, reliable: bool) -> Verdict:
-        """On a difference."""
+        """For a difference: returns better or worse if it is reliable and its interval excludes 0."""
         if not reliable or self.interval is None or self.interval[0] <= 0 <= self.interval[1]:
             return "cannot tell"
         return "better" if self.interval[0] > 0 else "worse"
@@ -35,7 +37,11 @@ class Estimate(_Fields):
 
 @dataclass(frozen=True)
 class Evaluation(_Fields):
+    """One policy's value, and how far to believe it."""
+
     policy: str
+    policy_file: str | None
+    """The file that was read, if the policy was given as a path. For a run from a log, it is the best policy's."""
     value: float
     """The recommended estimate of an episode's mean discounted return."""
     interval: Interval
@@ -43,6 +49,8 @@ class Evaluation(_Fields):
     reliable: bool
     warnings: list[str]
     """The reasons why it is not reliable, then what was assumed."""
+    notes: list[str]
+    """How the log was read."""
     logged_value: float
     logged_interval: Interval
     difference: float
@@ -56,11 +64,11 @@ class Evaluation(_Fields):
     episodes_left_out: int
     effective_sample_size: float
     propensities: Literal["logged", "fitted"]
-    q_model: str
+    q_model: Literal["table", "network", "given"]
     kernel_width: float | None
     """In standard deviations of the logged actions, if the policy was smoothed."""
     log_weights: np.ndarray = field(repr=False, compare=False)
-    """Of each episode. Not in the JSON."""
+    """The logarithm of each episode's importance weight. It is not in the JSON."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,8 @@ class Comparison(_Fields):
 
 @dataclass(frozen=True)
 class Ranking(_Fields):
+    """Several policies, scored on the same episodes."""
+
     policies: list[Evaluation]
     """In the order given."""
     ranking: list[str]

@@ -1,4 +1,4 @@
-"""Turns a log into a buffer to learn from, and the episodes that score its progress."""
+"""Splits a log for training: a buffer to learn from, episodes that score progress, and episodes left for `ope`."""
 
 import warnings
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dropac.config import Config
+from dropac.data.logs.fingerprints import Mark, remember
 from dropac.data.logs.log import Log
 from dropac.data.logs.rows import replay_of, spaces_of
 from dropac.data.replay import Replay, RowLayout, require_memory
@@ -16,21 +17,24 @@ from dropac.inference.spaces import Spaces
 from dropac.learner.learner import Learner
 from dropac.maths.streams import Purpose, stream
 from dropac.ope.behaviour import training_propensities
-from dropac.ope.progress import quick_value
-from dropac.ope.provenance import remember
+from dropac.ope.evaluation import logged_value, quick_value
+from dropac.ope.values import FitOptions
 
 
 class Validation(NamedTuple):
     """Held-out episodes that score progress and choose the best policy."""
 
     log: Log
-    marks: Any
+    marks: Mark
 
     def score(self, policy: Policy) -> dict[str, Any]:
-        """Discounted as in training: on long episodes, a short undiscounted fit is too unsteady to choose by."""
-        gamma = policy.config.gamma
-        value = quick_value(self.log, policy, gamma, policy.config.seed)
-        return {"observed_mean": value, "logged_mean": float(self.log.returns(gamma).mean())}
+        """Returns the policy's estimated value and the logging policy's.
+
+        Both are discounted as in training: on long episodes, a short undiscounted fit is too unsteady to choose by.
+        """
+        config = policy.config
+        value = quick_value(self.log, policy, config.gamma, FitOptions(config.seed, config.device))
+        return {"observed_mean": value, "logged_mean": logged_value(self.log, config.gamma)}
 
     def to_tree(self) -> dict[str, Any]:
         return {"log": self.log.to_tree(), "marks": self.marks}
@@ -41,26 +45,27 @@ class Validation(NamedTuple):
 
 
 class PreparedLog(NamedTuple):
+    """All that a run needs to start learning from a log."""
+
     spaces: Spaces
     learner: Learner
     replay: Replay
-    marks: Any
+    marks: Mark
+    """The episodes in the buffer."""
     validation: Validation | None
 
 
 def prepare_log(log: Log, config: Config, env: Spaces | None, target: Any, schedule: Any) -> PreparedLog:
+    """Splits the log, and packs its training episodes. `target` and `schedule` are the user's own objects, if any."""
     spaces = spaces_of(log, env)
     learner = Learner.of(config, RowLayout.of(spaces), target, schedule)
     require_memory(learner.layout, len(log), "Train on fewer of the log's episodes or columns.")
     trained_on, scored_on = _split(log.n_episodes, config.holdout)
-    observed = log
+    # Checkpoints hold the held-out episodes, and should not hold columns that the user never chose.
+    observed = replace(log, unused={})
     if config.noise is not None:
-        observed = replace(log, rewards=corrupted_rewards(log, config.noise, config.seed))
-    training = observed.select(trained_on)
-    log_propensities, logging_policy, notes = training_propensities(training, config.seed)
-    for note in notes:
-        warnings.warn(note, stacklevel=4)
-    replay = replay_of(training, spaces, learner.distribution, log_propensities, logging_policy)
+        observed = replace(observed, rewards=corrupted_rewards(log, config.noise, config.seed))
+    replay = _replay(observed.select(trained_on), spaces, learner, config)
     validation = None
     if len(scored_on):
         validation = Validation(observed.select(scored_on), remember(log.select(scored_on), log))
@@ -68,7 +73,18 @@ def prepare_log(log: Log, config: Config, env: Spaces | None, target: Any, sched
 
 
 def _split(episodes: int, holdout: float) -> tuple[np.ndarray, np.ndarray]:
-    """The episodes to train on and to score progress on. The other held-out ones are left for `ope`."""
-    # The same for every seed, so that `ope` can compare their policies on episodes that none has seen.
-    order, held_out = stream(0, Purpose.SAMPLING).permutation(episodes), int(holdout * episodes)
+    """Returns the episodes to train on, and those that score progress. The other held-out ones are left for `ope`.
+
+    The split depends on their number alone, so that `ope` can compare policies of any seed or reward on episodes
+    that none has seen.
+    """
+    order = stream(0, Purpose.SAMPLING).permutation(episodes)
+    held_out = int(holdout * episodes)
     return np.sort(order[held_out:]), np.sort(order[: held_out // 2])
+
+
+def _replay(log: Log, spaces: Spaces, learner: Learner, config: Config) -> Replay:
+    propensities, logging_policy = training_propensities(log, FitOptions(config.seed, config.device))
+    for note in propensities.notes:
+        warnings.warn(note, stacklevel=5)
+    return replay_of(log, spaces, learner.distribution, propensities.log_propensities, logging_policy)
