@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dropac.agents.agent import DDPG as DDPG
     from dropac.agents.agent import SAC as SAC
     from dropac.agents.agent import TD3 as TD3
+    from dropac.agents.agent import Agent as Agent
     from dropac.agents.agent import EnergyAC as EnergyAC
     from dropac.agents.agent import resume as resume
     from dropac.data.logs.log import Log as Log
@@ -29,6 +30,7 @@ __version__ = "0.2.0"
 
 _MODULES = {"diagnostics": "diagnostics", "ope": "ope", "noise": "envs.noise", "targets": "learner.targets"}
 _HOMES = {
+    "Agent": "agents.agent",
     "DDPG": "agents.agent",
     "SAC": "agents.agent",
     "TD3": "agents.agent",

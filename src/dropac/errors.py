@@ -19,7 +19,7 @@ class TrainingError(DropacError, RuntimeError):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the closest known name; empty if none is close."""
+    """Returns a sentence, with a leading space, that offers the closest known name; empty if none is close."""
     closest = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {closest[0]!r}?" if closest else ""
 

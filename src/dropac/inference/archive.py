@@ -1,5 +1,6 @@
 """Versioned safetensors files that hold a tree of plain data. Reading one builds data and nothing else."""
 
+import itertools
 import json
 import os
 import shutil
@@ -44,6 +45,18 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
         ) from error
     finally:
         shutil.rmtree(drafts, ignore_errors=True)
+
+
+def require_new_file(path: Path) -> None:
+    if os.path.lexists(path):
+        raise InputError(f"{path} already exists, and dropac never replaces a file. Remove it, or choose another name.")
+
+
+def unused_path(path: Path) -> Path:
+    """Returns `path` if nothing has that name, and else the first free one of NAME-2, NAME-3 and so on."""
+    stem, suffix = (path.name, "") if path.is_dir() else (path.stem, path.suffix)
+    numbered = (path.with_name(f"{stem}-{number}{suffix}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
 
 
 def tree_checksum(tree: Any, name: str) -> int:

@@ -16,12 +16,16 @@ _OPSET, _IR_VERSION = 17, 8
 
 
 class Port(NamedTuple):
+    """An input of the model."""
+
     name: str
     dtype: type
     shape: tuple[int, ...]
 
 
 class Graph:
+    """Collects ONNX nodes. Values are passed by name, and an array becomes a constant."""
+
     def __init__(self) -> None:
         self.onnx = import_extra("onnx", "onnx", "Export")
         self.nodes: list[Any] = []
@@ -56,7 +60,12 @@ class Graph:
 
 
 def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> Path:
-    """Each part of the observation is an input, float32 or (for categories) int64; the output is `action`."""
+    """Writes the policy's deterministic action as an ONNX model, and returns the file's path.
+
+    Args:
+        policy: An agent's `policy`, or what `dropac.load` returns.
+        path: The file to write. Each part of the observation is an input, and the output is `action`.
+    """
     graph, actions = Graph(), policy.spaces.actions
     inputs = input_ports(policy)
     x = policy.encoder.scaling_onnx(graph, _features(graph, policy, inputs))

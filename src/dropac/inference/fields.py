@@ -92,7 +92,9 @@ class Column:
 
     @cached_property
     def _indices(self) -> dict[str, int]:
-        return {label_key(category): index for index, category in enumerate(self.categories or ())}
+        exact = {label_key(category): index for index, category in enumerate(self.categories or ())}
+        # A file may spell the category 1 as 1.0.
+        return {re.sub(r"(?<=\d)\.0+$", "", key): index for key, index in exact.items()} | exact
 
     def _numbers(self, cells: NDArray[Any]) -> NDArray[np.float64]:
         try:

@@ -34,8 +34,7 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
             f"Cannot write a log named {target.name!r}. End its name with .parquet, or with .csv, .tsv or "
             ".jsonl, which .gz, .bz2, .xz or .zst may follow."
         )
-    if os.path.lexists(target):
-        raise InputError(f"{target} already exists. Remove it, or choose another name.")
+    require_new_file(target)
     return target
 
 
