@@ -13,11 +13,13 @@ import numpy as np
 import psutil
 import pytest
 from gymnasium.vector import AutoresetMode
-from probes import TINY, TINY_FLAGS, Probe, same_weights
+from probes import TINY, TINY_FLAGS, Probe, same_weights, stored_rows
 
 import dropac
 from dropac.envs.source import opened
 from dropac.inference.archive import read_archive, write_archive
+from dropac.runs.folder import RunFolder
+from dropac.runs.run import Run
 from dropac.training.rollouts import Episodes
 
 FAMILIES = ("gymnasium.envs.classic_control", "gymnasium.envs.mujoco")
@@ -73,12 +75,16 @@ def vector(mode):
         ("DDPG", vector(AutoresetMode.NEXT_STEP), {}),
     ],
 )
-def test_stopping_at_any_step_changes_nothing(name, env, options, tmp_path):
-    options = TINY | {"eval_every": 100, "eval_episodes": 1, "log_every": 70} | options
+def test_stopping_at_any_step_changes_nothing(name, env, options, tmp_path, monkeypatch):
+    options = TINY | {"seed": 0, "eval_every": 100, "eval_episodes": 1, "log_every": 70} | options
     getattr(dropac, name)(env, out=tmp_path / "whole", **options).learn(330)
     agent = getattr(dropac, name)(env, out=tmp_path / "parts", **options)
     for stop in (20, 60, 114, 200, 330):
-        agent.learn(stop - agent.num_timesteps)
+        # Unlike the end of `learn`, an interruption does not let the policy of that step compete for `best`.
+        with monkeypatch.context() as patch:
+            if stop < 330:
+                patch.setattr(Run, "finish", lambda run: None)
+            agent.learn(stop - agent.num_timesteps)
         agent = dropac.resume(tmp_path / "parts", env=None if isinstance(env, str) else env)
     assert_same_run(tmp_path / "whole/seed-0", tmp_path / "parts/seed-0")
 
@@ -159,7 +165,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(cli):
     assert process.returncode == 1 and "Could not write" in errors and "Traceback" not in errors
     assert Path("run/seed-0/checkpoint.safetensors").read_bytes() == before
     cli("resume run")
-    assert same_weights(dropac.load("run"), dropac.SAC("Pendulum-v1", noise="autocorrelated:1", **TINY).learn(1000))
+    uninterrupted = dropac.SAC("Pendulum-v1", noise="autocorrelated:1", **TINY | {"seed": 0}).learn(1000)
+    assert same_weights(dropac.load("run"), uninterrupted)
 
 
 def test_a_stale_agent_cannot_write_over_a_newer_run(tmp_path):
@@ -175,7 +182,8 @@ def test_the_best_policy_is_chosen_on_observed_rewards(tmp_path):
     """The clean return rises, and so the observed one falls."""
     eval_env = Probe(lambda env: float(env.steps))
     dropac.SAC(Probe(), eval_env=eval_env, noise="sign-flip:1", eval_every=20, out=tmp_path, **TINY).learn(100)
-    assert (dropac.load(tmp_path / "seed-0/best.safetensors").steps, dropac.load(tmp_path).steps) == (20, 100)
+    (folder,) = RunFolder.found_in(tmp_path)
+    assert (dropac.load(folder.best).steps, dropac.load(folder.policy).steps) == (20, 100)
 
 
 @pytest.mark.parametrize(("version", "settings"), [(1, (0, 1, 1, -0.5)), (2, (2, 1, 1, -0.5)), (3, (2, 4, 0.004, 0))])
@@ -188,6 +196,22 @@ def test_a_run_of_each_format_goes_on_with_its_own_settings(version, settings, t
     agent.learn(150)
     episodes = [json.loads(line) for line in (run / "seed-0/metrics.jsonl").read_text().splitlines()]
     assert [(episode["step"], episode["length"]) for episode in episodes] == [(200, 200), (400, 200)]
+
+
+def test_a_run_of_format_3_that_went_online_from_a_log_keeps_its_pace_and_its_log(tmp_path):
+    """It made 70 updates on 200 logged rows, and then took 30 steps at half an update each."""
+    run = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-3-gone-online", tmp_path / "run")
+    history = (run / "seed-0/metrics.jsonl").read_bytes()
+    agent = dropac.resume(run).learn(200)
+    folder = RunFolder(run / "seed-0")
+    assert [(record["step"], record["updates"]) for record in folder.records("train")] == [
+        (100, 64),
+        (200, 128),
+        (300, 160),
+    ]
+    assert [(record["step"], record["length"]) for record in folder.records("episode")] == [(270, 200)]
+    assert (stored_rows(agent).constraint.ravel() > 0).tolist() == [True] * 200 + [False] * 230
+    assert folder.metrics.read_bytes().startswith(history)
 
 
 @pytest.mark.parametrize("storable", [True, False])

@@ -4,7 +4,7 @@ import itertools
 import re
 import traceback
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -73,10 +73,13 @@ class NewRuns:
         return Run.online(options, self.objects) if log is None else Run.from_log(options, self.objects, log)
 
     def _make_folders(self, out: Path, first: Run, log: "Log | None") -> None:
-        """Writes every seed's manifest before any slow work, so that `resume` knows of them all."""
+        """Writes every seed's manifest, or none, before any slow work, so that `resume` knows of them all."""
         manifest = replace(first.manifest(), steps=self.steps)
-        for seed, folder in zip(self.seeds, self._folders(out), strict=True):
-            folder.create(replace(manifest, config=replace(manifest.config, seed=seed)))
+        with ExitStack() as undo:
+            for seed, folder in zip(self.seeds, self._folders(out), strict=True):
+                folder.create(replace(manifest, config=replace(manifest.config, seed=seed)))
+                undo.callback(folder.discard)
+            undo.pop_all()
         if log is None:
             return
         # A run from a log also needs a checkpoint, which holds the log.

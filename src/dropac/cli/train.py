@@ -12,7 +12,7 @@ from dropac.cli.log_options import LogFlags, LogOptions
 from dropac.cli.options import FLAT, Settings, Switch, keyword_arguments, typed_flags
 from dropac.config import Config
 from dropac.errors import InputError
-from dropac.studies.spelling import read_toml
+from dropac.studies.study import read_toml
 
 
 @dataclass(frozen=True)

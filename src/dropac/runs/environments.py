@@ -23,6 +23,8 @@ class Environments:
         self.eval_env = eval_env
         self.stepper: Stepper | None = None
         """The training environments, while they are open."""
+        self._last_stepper: Stepper | None = None
+        """Kept after `close`, because evaluation needs its normaliser's statistics and must spare its files."""
         self._kept_eval_env: AnyEnv | None = None
         self._opened = ExitStack()
         weakref.finalize(self, self._opened.close)
@@ -32,6 +34,7 @@ class Environments:
         if self.stepper is None:
             config = self.config
             self.stepper = self._opened.enter_context(opened(self.env, config.env_kwargs, config.noise, config.n_envs))
+            self._last_stepper = self.stepper
         return self.stepper
 
     def close(self) -> None:
@@ -63,7 +66,7 @@ class Environments:
         env, kwargs = (self.eval_env, {}) if asked else (self.env, config.env_kwargs)
         if self._kept_eval_env is not None:
             env, kwargs = self._kept_eval_env, {}
-        with opened_for_evaluation(env, kwargs, config.noise, config.eval_time_limit, self.stepper) as stepper:
+        with opened_for_evaluation(env, kwargs, config.noise, config.eval_time_limit, self._last_stepper) as stepper:
             if stepper is not None:
                 stepper.serve(spaces)
             elif asked:

@@ -134,13 +134,15 @@ class Recorder:
 
     def keep_if_best(self, policy: Policy, score: Score) -> None:
         """Saves the policy as `best` if no earlier one has a higher score of the same kind."""
-        # An estimate from a log cannot be compared with a return, nor one environment's return with another's.
-        episodes = "evaluation" if "mean" in score else "training"
-        scale = "log" if "logged_mean" in score else f"{episodes} in {policy.env_id}"
+        scale = _scale_of(score, policy)
         best = self._best_score
-        if best is None or scale != best["scale"] or score["observed_mean"] > best["value"]:
-            self._best_score = {"value": score["observed_mean"], "scale": scale}
-            replace(policy, training=policy.training | {"score": self._best_score}).save(self.folder.best)
+        if best is not None and scale != best["scale"]:
+            # The earlier best may still be the better policy: the two scores cannot tell.
+            self.folder.set_aside(self.folder.best.name, self.folder.best.read_bytes())
+        elif best is not None and score["observed_mean"] <= best["value"]:
+            return
+        self._best_score = {"value": score["observed_mean"], "scale": scale}
+        replace(policy, training=policy.training | {"score": self._best_score}).save(self.folder.best)
 
     def checkpoint_due(self, step: int) -> bool:
         if every := self.config.checkpoint_every:
@@ -188,3 +190,13 @@ class Recorder:
     def _checkpoint_stamp(self) -> tuple[int, int] | None:
         status = self.folder.checkpoint.stat() if self.folder.checkpoint.exists() else None
         return status and (status.st_mtime_ns, status.st_size)
+
+
+def _scale_of(score: Score, policy: Policy) -> str:
+    """Returns a name for what a score measures. Only scores with the same name can be compared."""
+    if "logged_mean" in score:
+        return "log"
+    if "mean" not in score:
+        return f"training in {policy.env_id}"
+    limit = policy.config.eval_time_limit
+    return f"evaluation in {policy.env_id}" + (f", cut at {limit}" if limit else "")

@@ -197,14 +197,18 @@ class Run:
             self._save()
         self._warn_if_nothing_was_learned(first_update)
 
-    def finish(self, episodes: int = FINAL_EPISODES, curve: bool = True) -> Summary | None:
+    def finish(self, episodes: int | None = None, curve: bool = True) -> Summary | None:
         """Scores the last policy, which may become the best, and writes the summary and the learning curve.
 
-        Returns the summary. A run with no folder has none, and is not scored.
+        Returns the summary. A run with no folder has none, and is not scored. Unless `episodes` is given, a run
+        with evaluation turned off plays no episodes now either, except to bring an earlier final score up to date.
         """
         if self.recorder is None:
             return None
         recorder, folder = self.recorder, self.recorder.folder
+        if episodes is None:
+            was_scored = folder.summary.exists() and b'"returns"' in folder.summary.read_bytes()
+            episodes = FINAL_EPISODES if self.config.eval_every or was_scored else 0
         with recorder.recording(self.manifest()):
             summary: Summary = {"seed": self.config.seed, "steps": self.steps, "seconds": round(recorder.seconds, 2)}
             summary["checkpoint_seconds"] = round(recorder.saving_seconds, 2)
@@ -338,8 +342,8 @@ class Run:
 
     def _score_last_policy(self, recorder: Recorder, episodes: int) -> Score:
         """Returns the final score, or nothing. The last policy competes for `best` on the periodic kind of score."""
-        played = self.envs.evaluate(self.loop.policy(), episodes, derived_seed(self.config.seed, Purpose.EVALUATION))
-        score = played
+        seed = derived_seed(self.config.seed, Purpose.EVALUATION)
+        score = played = self.envs.evaluate(self.loop.policy(), episodes, seed) if episodes else None
         if played is None or not self.config.eval_episodes:
             score = self.loop.score(self.validation.score if self.validation else None)
         has_competed = any(record["step"] == self.steps for record in recorder.folder.records("eval"))
