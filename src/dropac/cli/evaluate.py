@@ -40,13 +40,12 @@ class Rollouts:
 
     def environment(self, policy: "Policy | None", **kwargs: str) -> AbstractContextManager["Stepper | None"]:
         """Opens the environment, with the constructor's arguments that the policy was trained with."""
-        from dropac.envs.source import opened_for_evaluation, resolved_id, stored_id
+        from dropac.envs.source import opened_for_evaluation, stored_id
 
         for name, kind in (("episodes", Count), ("seed", Whole), ("eval_time_limit", Count | None)):
             checked(name, getattr(self, name), kind)
         env = self.env or stored_id(policy.env_id if policy else None)
-        # Older files hold an id as it was typed, and newer ones with its version.
-        trained_with = (policy.env_kwargs_for(env) or policy.env_kwargs_for(resolved_id(env))) if policy else {}
+        trained_with = policy.env_kwargs_for(env) if policy else {}
         limit = self.eval_time_limit or (policy.config.eval_time_limit if policy else None)
         return opened_for_evaluation(env, trained_with | keyword_arguments(self.env_kwargs) | kwargs, self.noise, limit)
 
@@ -121,13 +120,13 @@ class Export:
     """Print the result as one JSON object."""
 
     def run(self, arguments: list[str]) -> None:
-        from dropac.inference.export import export_onnx
+        from dropac.inference.export import export_onnx, input_ports
         from dropac.inference.policy import load
 
         _require_new_file(self.file, ".onnx")
         policy = load(self.policy)
         export_onnx(policy, self.file)
-        inputs = [part.name for part in policy.spaces.observations.parts]
+        inputs = [port.name for port in input_ports(policy)]
         words = f"Wrote {self.file}. Inputs: {', '.join(inputs)}. Output: action."
         print_result({"file": str(self.file), "inputs": inputs, "output": "action"}, [words], self.json)
 

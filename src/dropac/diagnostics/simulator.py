@@ -84,7 +84,7 @@ class Simulator:
 
     def collect(self, seed: int, steps: int, save_after: Collection[int] = ()) -> tuple[Replay, list[SavedState]]:
         """Returns new rows of the behaviour policy, and the state after each of the steps in `save_after`."""
-        collector = Collector(self.stepper, self._learner.distribution, seed, None)
+        collector = Collector(self.stepper, self._learner, seed, None)
         states = []
         for step in range(steps):
             collector.step(self._behaviour, step)

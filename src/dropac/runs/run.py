@@ -232,7 +232,7 @@ class Run:
                 "environment's, name the environment when training from the log: --env, or from_log(log, env=).",
                 stacklevel=4,
             )
-        collector = Collector(stepper, self.loop.learner.distribution, self.config.seed, self.objects.warmup_policy)
+        collector = Collector(stepper, self.loop.learner, self.config.seed, self.objects.warmup_policy)
         self.loop.collect_with(collector, id_of(self.objects.env))
         return collector
 

@@ -14,12 +14,12 @@ import optax
 
 from dropac.data.replay import Replay
 from dropac.errors import TrainingError
-from dropac.inference.network import Encoder, Network, as_network
+from dropac.inference.encoder import Encoder
+from dropac.inference.network import Params, as_params
 from dropac.inference.policy import Policy
 from dropac.inference.spaces import Spaces
 from dropac.learner.engine import Engine, SoloEngine, block_updates
 from dropac.learner.learner import Learner
-from dropac.learner.models import predicted_reward
 from dropac.learner.state import LearnerState, state_from_tree, state_to_tree
 from dropac.training.rollouts import Score
 from dropac.training.sources import Actor, Collector, LogSource, Source
@@ -55,7 +55,7 @@ class LoopState:
     """Where a run stands. With the policy, the buffer and the source's state, it is all that a checkpoint needs."""
 
     actor: Actor
-    reward_model: Network | None
+    reward_model: Params | None
     """The actor and the reward model from before the newest block, which are used until the next one starts."""
     observed_rows: list[int]
     """How many rows of each of the buffer's streams the running statistics include."""
@@ -75,10 +75,10 @@ class LoopState:
 
     @classmethod
     def from_tree(cls, tree: dict[str, Any]) -> "LoopState":
-        network, encoder = tree["actor"]
+        params, encoder = tree["actor"]
         typed = {
-            "actor": Actor(as_network(network), Encoder(*encoder)),
-            "reward_model": tree["reward_model"] and as_network(tree["reward_model"]),
+            "actor": Actor(as_params(params), Encoder(*encoder)),
+            "reward_model": tree["reward_model"] and as_params(tree["reward_model"]),
             "pace": Pace(*tree["pace"]),
         }
         return cls(**tree | typed)
@@ -102,7 +102,7 @@ class Loop:
         self._make_engine = engine
         self.block_updates = block_updates(self.config)
         self.statistics = Statistics(self.config, spaces)
-        self.stats = self.statistics.scales()
+        self.stats = self.statistics.current()
         self.state = LoopState(*self._acting_networks(self.engine.state()), observed_rows=list(replay.added))
         self.mid_update = False
         """True only while blocks are started or awaited. After an exception there, the state must not be saved."""
@@ -121,14 +121,14 @@ class Loop:
         """Takes the running statistics from the log in the buffer, whose episodes have these fingerprints."""
         self.seen = [fingerprints]
         self.statistics.observe(self.learner.layout.unpack(self.replay.rows))
-        self.stats = self.statistics.scales()
+        self.stats = self.statistics.current()
 
     def start_from_policy(self, policy: Policy) -> None:
         """Takes over a saved policy's networks, optimisers and statistics. Its actor acts from the start."""
         self._finished = state_from_tree(self.engine.state(), policy.training["learner"])
         self.engine.set_state(self._finished)
         self.statistics.restore(policy.training["statistics"])
-        self.stats = self.statistics.scales()
+        self.stats = self.statistics.current()
         self.seen = policy.seen
         self.state.actor, self.state.reward_model = self._acting_networks(self._finished)
 
@@ -217,7 +217,7 @@ class Loop:
                 config=self.config,
                 spaces=self.spaces,
                 encoder=self.stats.encoder,
-                actor=self.learner.rule.delivered_actor(learner_state),
+                actor=self.learner.actor.saved_params(learner_state),
                 critics=learner_state.critics.params,
                 reward_scale=float(self.stats.reward_scale),
                 steps=self.state.steps,
@@ -230,7 +230,7 @@ class Loop:
     def updates(self) -> int:
         """Returns the number of critic updates, in this run and in any that its policy was loaded from."""
         self._finish_blocks()
-        return int(self.engine.state().critics.adam.count)
+        return int(self.engine.state().critics.updates)
 
     def denoising(self) -> dict[str, float | None]:
         """Returns `eta`, and the share of the reward's variance that is `unexplained` by the reward model."""
@@ -271,7 +271,7 @@ class Loop:
         self.mid_update = True
         self._write_rows()
         self._observe_new_rows()
-        stats = self.statistics.scales()
+        stats = self.statistics.current()
         self.engine.start(stats, self.replay, state.blocks)
         self._unfinished_blocks += 1
         self._finish_blocks(leaving=1)
@@ -287,15 +287,16 @@ class Loop:
         scored = self.source.rows_to_score(self.replay, new_rows, state.blocks)
         # The acting copy of the reward model is untrained until two blocks have started.
         if len(scored) and state.reward_model is not None and state.blocks > 1:
-            batch = self.learner.batch(scored, self.stats)
-            predicted = predicted_reward(state.reward_model, batch, self.stats, self.config)
+            batch = self.learner.encode(scored, self.stats)
+            predicted = self.learner.reward_model.predict(state.reward_model, batch, self.stats)
             self.statistics.score(batch.raw.reward, predicted)
         if len(new_rows):
             self.statistics.observe(self.learner.layout.unpack(new_rows))
 
-    def _acting_networks(self, learner_state: LearnerState) -> tuple[Actor, Network | None]:
-        actor = Actor(self.learner.rule.acting_actor(learner_state), self.stats.encoder)
-        return actor, learner_state.reward_model and learner_state.reward_model.target_params
+    def _acting_networks(self, learner_state: LearnerState) -> tuple[Actor, Params | None]:
+        actor = Actor(self.learner.actor.acting_params(learner_state), self.stats.encoder)
+        reward_model = learner_state.models.get("reward")
+        return actor, reward_model and reward_model.target_params
 
     def _finish_blocks(self, leaving: int = 0) -> None:
         """Waits until at most `leaving` blocks are unfinished. Raises if training has diverged."""

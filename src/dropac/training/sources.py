@@ -12,8 +12,10 @@ from dropac.envs import snapshot
 from dropac.envs.stepping import Stepper, Transition
 from dropac.errors import InputError, TrainingError
 from dropac.inference.actions import Actions
-from dropac.inference.network import Encoder, Network, forward
-from dropac.maths.distributions import Categorical, Distribution
+from dropac.inference.encoder import Encoder
+from dropac.inference.network import Params
+from dropac.learner.learner import Learner
+from dropac.maths.distributions import Categorical
 from dropac.maths.streams import Purpose, derived_seed, stream
 from dropac.training.rollouts import Episode, Episodes
 
@@ -26,7 +28,7 @@ _SCORED_LOG_ROWS = 128
 class Actor(NamedTuple):
     """The NumPy copy of the actor, which acts while a block of updates runs."""
 
-    network: Network
+    params: Params
     encoder: Encoder
 
 
@@ -96,11 +98,10 @@ class _Step(NamedTuple):
 class Collector(Source):
     """Acts in environments. Each one writes to a stream of its own, and these are the buffer's last streams."""
 
-    def __init__(
-        self, stepper: Stepper, distribution: Distribution, seed: int, warmup_policy: WarmupPolicy | None
-    ) -> None:
+    def __init__(self, stepper: Stepper, learner: Learner, seed: int, warmup_policy: WarmupPolicy | None) -> None:
         self.episodes = Episodes(stepper, "training")
-        self.distribution = distribution
+        self.network = learner.actor.network
+        self.distribution = learner.distribution
         self.seed = seed
         self.warmup_policy = warmup_policy
         self.rng = stream(seed, Purpose.EXPLORATION)
@@ -149,7 +150,7 @@ class Collector(Source):
     def _explore(self, actor: Actor, features: np.ndarray, step: int) -> _Choice:
         count = len(features)
         # NumPy is far quicker on arrays that it need not broadcast.
-        head = forward(actor.network, actor.encoder(features[0] if count == 1 else features))
+        head = self.network.apply(actor.params, actor.encoder(features[0] if count == 1 else features))
         if not math.isfinite(np.vdot(head, head)):
             raise TrainingError(
                 f"Training diverged: the actor's output is not finite at step {step + 1}. Lower learning_rate."
