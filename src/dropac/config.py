@@ -12,7 +12,6 @@ from dropac import settings as groups
 from dropac.checks import checked
 from dropac.errors import InputError, did_you_mean
 from dropac.settings import SETTINGS, TYPES
-from dropac.settings import Algo as Algo
 
 Options = Mapping[str, Any]
 """Settings by name."""
@@ -287,7 +286,7 @@ def _checked_options(options: Options) -> dict[str, Any]:
 
 def _resolved(given: Options, discrete: bool, from_log: bool = False, actions: int = 1) -> dict[str, Any]:
     """Returns every setting's value. Each layer of defaults overrides those before it, and `given` overrides all."""
-    values = {name: value for group in groups.GROUPS for name, value in vars(group()).items()}
+    values = groups.defaults()
     algo = values["algo"] = given.get("algo", "energy" if discrete else "sac")
     if algo == "energy" or from_log:
         values |= _STEADY

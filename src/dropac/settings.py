@@ -4,13 +4,10 @@ Flags, TOML keys, Python keywords and `config.json` all come from here. To add a
 key to `Settings`. `dropac.config` holds the defaults that depend on the algorithm, preset, target or data.
 """
 
-# `_setting` returns a dataclass field, which Ruff cannot see.
-# ruff: noqa: RUF009
-
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, TypeVar, dataclass_transform
 
 from dropac.checks import Cap, Count, Finite, Fraction, NonNegative, Positive, Rate, Rule, Whole
 
@@ -55,6 +52,12 @@ def _setting(default: Value, help: str, update: UpdateUse = "unread", **details:
     return field(default=default, metadata={"setting": Setting(help, update, **details)})
 
 
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+def _group(cls: type[Value]) -> type[Value]:
+    """Only `Config`, which inherits every group, is instantiated. Leaving out the methods shortens start-up."""
+    return dataclass(cls, frozen=True, kw_only=True, init=False, repr=False, eq=False)
+
+
 def _for_algos(*algos: Algo) -> Scope:
     return Scope(f"for algo {' or '.join(algos)}", lambda run: run["algo"] in algos)
 
@@ -82,7 +85,7 @@ _DETERMINISTIC = (_for_algos("td3", "ddpg"),)
 _ENERGY = _for_algos("energy")
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class Main:
     """The main choices."""
 
@@ -96,7 +99,7 @@ class Main:
     gamma: Fraction = _setting(0.99, "The discount.", "traced")
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class Environment:
     """How environments are made."""
 
@@ -106,7 +109,7 @@ class Environment:
     n_envs: Count = _setting(1, "Copies of the environment that feed the learner.", limit=10_000)
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class Training:
     """The pace of learning. The defaults shown here and below are those of SAC with dr, in an environment."""
 
@@ -130,7 +133,7 @@ class Training:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class Network:
     """The actor and the critics."""
 
@@ -160,7 +163,7 @@ class Network:
     reward_unit: Positive = _setting(4.0, "Keeps values in a range that the critic learns quickly.", only=[_SCALED])
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class Trace:
     """The multi-step return, whose trace coefficient is c = λ·min(c_max, ρ)^p."""
 
@@ -172,7 +175,7 @@ class Trace:
     ratio_cap: Cap = _setting(1.0, "c_max. inf is no cap.", "static", only=[_for_targets("dr", "dr-separate", "eq3.2")])
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class RewardModel:
     """The model that removes noise from rewards."""
 
@@ -203,7 +206,7 @@ class RewardModel:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class Exploration:
     """Entropy for stochastic policies, and noise for deterministic ones."""
 
@@ -233,7 +236,7 @@ class Exploration:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class Energy:
     """The KL-regularised energy policy."""
 
@@ -247,7 +250,7 @@ class Energy:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class Offline:
     """Learning from a log."""
 
@@ -262,7 +265,7 @@ class Offline:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class Running:
     """Evaluation, records and the device. None of these changes what is learned."""
 
@@ -287,7 +290,18 @@ class Running:
     )
 
 
-GROUPS = (Main, Environment, Training, Network, Trace, RewardModel, Exploration, Energy, Offline, Running)
+GROUPS: tuple[type, ...] = (
+    Main,
+    Environment,
+    Training,
+    Network,
+    Trace,
+    RewardModel,
+    Exploration,
+    Energy,
+    Offline,
+    Running,
+)
 SETTINGS: dict[str, Setting] = {each.name: each.metadata["setting"] for group in GROUPS for each in fields(group)}
 TYPES: dict[str, Any] = {each.name: each.type for group in GROUPS for each in fields(group)}
 
@@ -351,12 +365,18 @@ class Settings(TypedDict, total=False):
     tensorboard: bool
 
 
+def defaults() -> dict[str, Any]:
+    """Returns the default of every setting, for SAC with `dr` in an environment."""
+    return {each.name: each.default for group in GROUPS for each in fields(group)} | {"env_kwargs": {}}
+
+
 def describe_settings() -> str:
     """Returns each setting with its default and meaning, by group, as text for a docstring."""
+    values = defaults()
     lines = []
     for group in GROUPS:
         lines += ["", group.__doc__ or ""]
-        for name, default in vars(group()).items():
-            entry = f"{name} (default {default!r}): {SETTINGS[name].description}"
+        for each in fields(group):
+            entry = f"{each.name} (default {values[each.name]!r}): {SETTINGS[each.name].description}"
             lines += textwrap.wrap(entry, 110, initial_indent=" " * 4, subsequent_indent=" " * 8)
     return "\n".join(lines)

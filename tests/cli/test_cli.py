@@ -22,7 +22,7 @@ def test_train_evaluate_extend_and_export(cli):
     run = Path("runs/Pendulum-v1-sac-dr/seed-0")
     assert imageio.imread(run / "curve.png").std() > 0 and list(run.glob("tensorboard/events*"))
     config = json.loads((run / "config.json").read_text())
-    assert (config["format_version"], config["noise"], "jax" in config["versions"]) == (3, "gaussian:3", True)
+    assert (config["format_version"], config["noise"], "jax" in config["versions"]) == (4, "gaussian:3", True)
     records = [json.loads(text) for text in (run / "metrics.jsonl").read_text().splitlines()]
     assert [record["step"] for record in records if record["kind"] == "eval"] == [500, 1000]
 

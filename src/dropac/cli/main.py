@@ -52,7 +52,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _parsed(arguments: list[str]) -> Command:
     description = "Doubly robust actor-critic, for noisy rewards and off-policy data."
-    return tyro.cli(Command, args=arguments, prog="dropac", description=description)  # type: ignore[call-overload]
+    return tyro.cli(Command, args=arguments, prog="dropac", description=description)
 
 
 def _prepare_process() -> None:

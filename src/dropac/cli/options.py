@@ -28,7 +28,7 @@ def _flags_of(group: Any) -> list[tuple[str, Any, Any]]:
 
 
 def _section_of(group: type) -> tuple[str, Any, Any]:
-    flags = make_dataclass(group.__name__, _flags_of(group), frozen=True, namespace={"__doc__": group.__doc__})
+    flags = make_dataclass(group.__name__, _flags_of(group), eq=False, repr=False, namespace={"__doc__": group.__doc__})
     title = re.sub("(?<=.)(?=[A-Z])", "_", group.__name__).lower()
     return title, flags, field(default_factory=flags)
 
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
         """A dataclass of flags: the main settings, and then a section for each other group."""
 
 else:
-    Settings = make_dataclass("Settings", [*_flags_of(Main), *map(_section_of, GROUPS[1:])], frozen=True)
+    Settings = make_dataclass("Settings", [*_flags_of(Main), *map(_section_of, GROUPS[1:])], eq=False, repr=False)
 
 
 def typed_flags(parsed: Any, arguments: Sequence[str]) -> dict[str, Any]:
