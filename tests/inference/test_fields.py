@@ -13,7 +13,7 @@ from probes import TINY, Probe
 import dropac
 from dropac.data.logs.rows import policy_values
 from dropac.inference.encoder import Encoder
-from dropac.inference.fields import order_by_element
+from dropac.inference.fields import Column, order_by_element
 
 SMALL = {name: value for name, value in TINY.items() if name != "learning_starts"}
 UNIT = spaces.Box(-1, 1, (1,))
@@ -156,3 +156,7 @@ def test_collect_gives_only_exploration_the_actions_beyond_a_policys_range():
     beyond = np.abs(recorded.actions[:, 0]) > 1
     assert beyond.sum() > 20
     assert np.exp(recorded.log_propensities[beyond]) == pytest.approx(0.5 / 4)
+
+
+def test_a_category_is_found_however_its_number_is_spelled():
+    assert Column("size", ("1.0", "2.5", "XL")).encode(np.array([1, 2.5, "xl", 3], object)).tolist() == [0, 1, 2, -1]

@@ -22,6 +22,7 @@ from dropac.data.logs.read import file_format
 from dropac.data.logs.roles import next_step_columns
 from dropac.data.logs.table import Declared
 from dropac.errors import InputError
+from dropac.inference.archive import require_new_file
 
 _BLOCK_ROWS = 4096
 
