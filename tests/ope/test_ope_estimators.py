@@ -169,3 +169,38 @@ def test_intervals_cover_and_results_repeat():
     truth, results = MDP.expected_return(TARGET, 1, 3), [result(seed) for seed in range(40)]
     assert sum(each.reliable and each.interval[0] < truth < each.interval[1] for each in results) >= 36
     assert result(0) == results[0]
+
+
+def test_mrdr_is_dr_on_a_tiny_log():
+    log = episodes_of([1, 3, 7], reward=np.random.default_rng(0).normal(1, 0.1, 11))
+    estimates = evaluate(log, lambda s: np.tile([0.4, 0.6], (len(s), 1))).estimates
+    assert estimates["mrdr"] == estimates["dr"]
+
+
+def test_mrdr_fits_what_q_leaves_out():
+    rng = np.random.default_rng(0)
+    state, action = rng.standard_normal(2000), rng.integers(2, size=2000)
+    log = episodes_of([1] * 2000, obs=state, action=action, reward=state + 5 * action)
+    estimates = evaluate(log, lambda s: np.tile([0.1, 0.9], (len(s), 1)), q_function=lambda s, a: 0 * a).estimates
+    # A perfect model leaves only the spread of the states.
+    assert estimates["mrdr"].value == pytest.approx(state.mean() + 4.5, abs=0.01)
+    assert np.ptp(estimates["mrdr"].interval) < np.ptp(estimates["dr"].interval) / 3
+
+
+def test_memory_does_not_grow_as_rows_times_actions(monkeypatch):
+    for module in (dropac.ope.episodes, dropac.ope.decisions):
+        monkeypatch.setattr(module, "CELLS_AT_ONCE", 2**16)
+    action = np.random.default_rng(0).integers(1000, size=20_000)
+    log = episodes_of([1] * 20_000, action=action, reward=action % 2, action_prob=0.001)
+    tracemalloc.start()
+    result = evaluate(log, lambda s: np.tile([0.0004, 0.0016], (len(s), 500)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result.interval[0] < 0.8 < result.interval[1] < result.interval[0] + 0.02
+    assert peak < 75e6  # One float32 array of rows × actions would take 80 MB.
+
+
+def test_a_table_counts_the_steps_left_in_a_cycle():
+    hour = np.arange(40 * 50) % 50 % 24
+    result = evaluate(episodes_of([50] * 40, "truncated", obs=hour, reward=1.0 * hour), "uniform")
+    assert result.estimates["dm"].value == pytest.approx(hour[:50].sum(), rel=1e-3)

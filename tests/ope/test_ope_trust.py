@@ -154,3 +154,74 @@ def test_a_fit_that_has_not_converged():
     finished = evaluate(log, always(1, 2))
     assert finished.value == pytest.approx(100, abs=5)
     assert not doubted(finished, "not converged")
+
+
+def treated(cause, rows=3000, **columns):
+    """A log with no propensities, in which `cause` makes the treatment likely."""
+    rng = np.random.default_rng(1)
+    action = 1 * (rng.random(rows) < 0.3 + 0.4 * cause)
+    table = {"obs": rng.integers(3, size=rows), "action": action, "reward": rng.normal(size=rows)}
+    return evaluate(dropac.read_log(table | columns, one_step=True), always(1, 2), assume_no_confounding=True)
+
+
+def test_an_unused_column_or_the_row_order_that_predicts_the_action():
+    rng = np.random.default_rng(0)
+    age, ward = rng.random(3000), rng.integers(300, size=3000)
+    assert treated(0.5, age=age, ward=ward).reliable
+    assert doubted(treated(age, age=age, ward=ward), "unused column 'age'")
+    assert doubted(treated(ward % 2, age=age, ward=ward), "unused column 'ward'")
+    assert doubted(treated(np.arange(3000) > 1500), "order of the rows")
+    assert doubted(treated(np.arange(3000) // 20 % 2 * 2 - 0.5), "row before")
+
+
+def test_an_unused_column_that_predicts_a_continuous_action():
+    weight, noise, state = np.random.default_rng(0).standard_normal((3, 600))
+    log = dropac.read_log({"obs": state, "action": weight + noise, "reward": noise, "kilos": weight}, one_step=True)
+    result = evaluate(log, lambda s: 0 * s, q_function=lambda s, a: 0 * s, assume_no_confounding=True)
+    assert doubted(result, "unused column 'kilos'")
+
+
+def test_the_readers_doubts_count_and_its_notes_are_passed_on():
+    result = evaluate(replace(bandit(), notes=("Odd.", "Plain."), doubts=("Odd.",)), always(2))
+    assert doubted(result, "Odd.") and result.to_json()["notes"] == ["Odd.", "Plain."]
+
+
+def test_a_true_constant_density_against_the_uniform_policy():
+    rng = np.random.default_rng(0)
+    columns = {"obs": np.zeros(2000), "action": rng.uniform(0, 0.2, (2000, 1)), "reward": rng.random(2000)}
+    for limit in (1, 50):
+        log = dropac.read_log(columns | {"action_prob": np.full(2000, 5.0)}, time_limit=limit)
+        assert evaluate(log, "uniform", q_function=lambda s, a: 0 * s).reliable
+
+
+def exported(kept_steps, episodes=3000, **options):
+    """The first action decides: 1 pays 1 at the third and last step, and 0 pays 0.4 at once."""
+    rng = np.random.default_rng(0)
+    episode, step = np.divmod(np.arange(3 * episodes), 3)
+    waits = rng.integers(2, size=episodes)
+    wait = waits[episode]
+    columns = {"episode": episode, "obs": 2 * step + wait * (step > 0), "action": wait * (step == 0)}
+    columns |= {"reward": np.where(wait, step == 2, 0.4 * (step == 0)), "action_prob": np.where(step == 0, 0.5, 1)}
+    columns |= {"terminated": step == 2, "truncated": step < 0}
+    kept = step < kept_steps(rng, waits)[episode]
+    log = dropac.read_log({name: column[kept] for name, column in columns.items()}, **options)
+    return evaluate(log, lambda s: np.where(s == 0, [0, 1.0], [1.0, 0]))
+
+
+def test_whole_episodes_stand_for_those_that_an_export_cut_short():
+    result = exported(lambda rng, waits: rng.integers(1, 4, len(waits)))
+    assert (result.value, result.logged_value) == pytest.approx((1, 0.7), abs=0.03)
+    assert [each.value for each in result.estimates.values()] == pytest.approx([1] * 9, abs=0.07)
+    assert result.verdict == "better" and "Unfinished episodes" in result.warnings[0]
+
+
+def test_cuts_that_depend_on_what_happened():
+    assert doubted(
+        exported(lambda rng, waits: 3 - waits * rng.integers(2, size=len(waits))), "predicts where they stop"
+    )
+
+
+def test_a_log_that_never_shows_an_end():
+    assert doubted(exported(lambda rng, waits: 2 + 0 * waits), "--time-limit 2")
+    result = exported(lambda rng, waits: 2 + 0 * waits, time_limit=2)
+    assert (result.value, result.verdict) == (pytest.approx(0, abs=0.01), "worse")

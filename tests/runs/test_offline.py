@@ -107,7 +107,9 @@ def test_learning_goes_on_online_with_the_log_kept(tmp_path):
 def test_collected_propensities_are_exact(name, explore):
     """Weighted by 1 / μ, the logged actions in a region add up to its size."""
     env = "CartPole-v1" if name == "EnergyAC" else Probe(action_space=Box(0, 8, (1,)), length=100)
-    policy = getattr(dropac, name)(env, **TINY | ({"exploration_noise": 0.8} if name == "TD3" else {})).learn(100 * (name == "EnergyAC"))
+    policy = getattr(dropac, name)(env, **TINY | ({"exploration_noise": 0.8} if name == "TD3" else {})).learn(
+        100 * (name == "EnergyAC")
+    )
     log = dropac.collect(policy, env, episodes=200, explore=explore)
     weights, actions = np.exp(-log.log_propensities), log.actions.ravel()
     assert (weights * ((actions > 2) & (actions < 7) | (actions == 1))).mean() == pytest.approx(
@@ -130,6 +132,7 @@ def test_from_a_file_with_names_and_labels_to_a_verdict(cli):
     assert policy.predict({"region": ["north", "south"], "age": [30, 40]})[0].tolist() == ["call", "mail"]
     result = json.loads(cli(f"ope offers.csv {how} --policy run --json"))
     assert result["verdict"] == "better" and result["interval"][0] < 0.8 < result["interval"][1]
+    assert Path(result["policy_file"]) == Path("run/seed-0/best.safetensors")
     assert len(dropac.load("run/seed-0/best.safetensors").seen) == len(policy.seen) + 1
     cli("export run offers.onnx")
     exported = onnxruntime.InferenceSession("offers.onnx").run(None, {"observation": np.float32([[30, 1, 0]])})
