@@ -140,7 +140,7 @@ class _LabelMatcher:
             self.any_found = True
             return probabilities
         used = np.flatnonzero(probabilities.any(0))
-        places = self.indices([labels[i] for i in used])
+        places = self.indices([labels[i] for i in used.tolist()])
         ordered = np.zeros((len(probabilities), len(self.labels)))
         np.add.at(ordered.T, places[places >= 0], probabilities.T[used[places >= 0]])
         return ordered

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from dropac.checks import Count, Whole, checked
 from dropac.data.logs.fingerprints import seen_episodes
 from dropac.data.logs.log import Log
-from dropac.data.logs.read import read_log
+from dropac.data.logs.read import LogSource, read_log
 from dropac.errors import InputError
 from dropac.inference.policy import Policy
 from dropac.maths.intervals import Bootstrap
@@ -41,7 +41,7 @@ _QUICK_NETWORKS = 3
 
 @overload
 def evaluate(
-    log: Log | object,
+    log: LogSource,
     policy: Policies,
     gamma: float = ...,
     stochastic: bool = ...,
@@ -56,7 +56,7 @@ def evaluate(
 
 @overload
 def evaluate(
-    log: Log | object,
+    log: LogSource,
     policy: PolicyLike,
     gamma: float = ...,
     stochastic: bool = ...,
@@ -70,7 +70,7 @@ def evaluate(
 
 
 def evaluate(
-    log: Log | object,
+    log: LogSource,
     policy: PolicyLike | Policies,
     gamma: float = 1.0,
     stochastic: bool = False,
@@ -187,7 +187,7 @@ class _Scorer:
         difference = (draws - self.logged).estimate(self.possible_gaps)
         return Evaluation(
             policy=candidate.name,
-            policy_file=candidate.file and str(candidate.file),
+            policy_file=str(candidate.file) if candidate.file else None,
             value=value.value,
             interval=value.interval,
             estimator=estimator,

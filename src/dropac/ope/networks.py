@@ -201,7 +201,7 @@ class FittedQ:
         left = steps_left(log)
         # Far from the limit the share of the time matters, and near it the count of steps.
         clock = np.column_stack([2 * left / horizon(log) - 1, 2 * np.exp(-left / 16)]) * (horizon(log) > 1)
-        scaled = _action_scaling(log)
+        scaled = _action_scaling(log, limit=10)
         self.logged = _Choices(values, clock.astype("f4"), scaled(log.actions[:, None]), np.ones((len(log), 1), "f4"))
         self.chosen = self.logged._replace(
             actions=scaled(decisions.actions), probabilities=decisions.probabilities.astype("f4")
@@ -277,12 +277,12 @@ def _take(choices: _Choices, rows: np.ndarray) -> _Choices:
     return _Choices(*(array.take(rows, 0) for array in choices))
 
 
-def _action_scaling(log: Log) -> Callable[[np.ndarray], np.ndarray]:
-    """Returns the function from the log's actions to those that a network reads."""
+def _action_scaling(log: Log, limit: float = np.inf) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns the function from the log's actions to those that a network reads, within `limit` deviations."""
     if log.discrete:
         return lambda actions: np.ascontiguousarray(actions, np.int32)
     centre, spread = log.actions.mean(0), ActionRange.of(log).spread
-    return lambda actions: ((actions - centre) / spread).clip(-10, 10).astype("f4")
+    return lambda actions: ((actions - centre) / spread).clip(-limit, limit).astype("f4")
 
 
 def _default_updates(log: Log, gamma: float) -> int:

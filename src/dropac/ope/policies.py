@@ -201,7 +201,9 @@ def _model_inputs(log: Log, model: Any) -> OfRows:
         raise InputError(
             f"The policy reads {wanted} columns, but gets {log.schema.n_features}. Choose them with --obs."
         )
-    return observations if shape is None else lambda rows: observations(rows).reshape(-1, *shape).astype(space.dtype)
+    if space is None or shape is None:
+        return observations
+    return lambda rows: observations(rows).reshape(-1, *shape).astype(space.dtype)
 
 
 def _batch_in(space: spaces.Space, columns: Iterator[np.ndarray]) -> Any:
