@@ -65,7 +65,7 @@ class Evaluate(Rollouts):
         from dropac.training.rollouts import evaluate
 
         if self.video:
-            _require_new_file(self.video, ".mp4", ".gif")
+            _check_destination(self.video, ".mp4", ".gif")
         policy = load(self.policy)
         rendered = {"render_mode": "rgb_array"} if self.video else {}
         with self.environment(policy, **rendered) as stepper:
@@ -123,7 +123,7 @@ class Export:
         from dropac.inference.export import export_onnx, input_ports
         from dropac.inference.policy import load
 
-        _require_new_file(self.file, ".onnx")
+        _check_destination(self.file, ".onnx")
         policy = load(self.policy)
         export_onnx(policy, self.file)
         inputs = [port.name for port in input_ports(policy)]
@@ -131,8 +131,9 @@ class Export:
         print_result({"file": str(self.file), "inputs": inputs, "output": "action"}, [words], self.json)
 
 
-def _require_new_file(path: Path, *suffixes: str) -> None:
+def _check_destination(path: Path, *suffixes: str) -> None:
+    from dropac.inference.archive import require_new_file
+
     if path.suffix.lower() not in suffixes:
         raise InputError(f"The file to write must end in {' or '.join(suffixes)}, unlike {path}.")
-    if path.exists():
-        raise InputError(f"{path} already exists, and dropac never replaces a file. Remove it, or choose another name.")
+    require_new_file(path)

@@ -1,6 +1,5 @@
 """Makes a folder for each seed, takes each seed's run to its end, and prints what they came to."""
 
-import itertools
 import re
 import traceback
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from dropac.cli.output import number, print_result, say, with_interval
 from dropac.config import Config, Options
 from dropac.errors import DropacError, InputError, TrainingError, fault_in_words
 from dropac.executors import local_executor
+from dropac.inference.archive import unused_path
 from dropac.maths.intervals import mean_interval
 from dropac.runs.checkpoint import repaired_manifest
 from dropac.runs.folder import RunFolder
@@ -144,8 +144,7 @@ def _raise_explained(error: Exception) -> NoReturn:
 
 def _unused_folder(name: str, config: Config) -> Path:
     stem = re.sub(r"[^\w.-]", "-", f"{name}-{config.algo}-{config.target}")
-    paths = (Path("runs") / (stem if number == 1 else f"{stem}-{number}") for number in itertools.count(1))
-    return next(path for path in paths if not path.exists())
+    return unused_path(Path("runs", stem))
 
 
 def _overall_score(summaries: list[Summary]) -> dict[str, Any]:

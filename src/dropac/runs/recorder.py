@@ -108,6 +108,9 @@ class Recorder:
         self.saving_seconds = 0.0
         self.saved_step = step
         self.shortest_period = CHECKPOINT_SECONDS
+        self._period = CHECKPOINT_SECONDS
+        self._clock = self._saved_at = time.monotonic()
+        self._best_score: dict[str, Any] | None = None
         self._own_checkpoint = self._checkpoint_stamp()
 
     @contextmanager
@@ -121,7 +124,7 @@ class Recorder:
                 self._own_policy(self.folder.policy)
                 # The score is kept in the file, which may be newer than the checkpoint.
                 best = self._own_policy(self.folder.best)
-                self._best_score = best and best.training.get("score")
+                self._best_score = best.training.get("score") if best else None
                 self._clock = self._saved_at = time.monotonic()
                 self._period = self.shortest_period
                 yield

@@ -76,7 +76,7 @@ class LoopState:
     @classmethod
     def from_tree(cls, tree: dict[str, Any]) -> "LoopState":
         params, encoder = tree["actor"]
-        typed = {
+        typed: dict[str, Any] = {
             "actor": Actor(as_params(params), Encoder(*encoder)),
             "reward_model": tree["reward_model"] and as_params(tree["reward_model"]),
             "pace": Pace(*tree["pace"]),
