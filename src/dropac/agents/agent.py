@@ -1,7 +1,6 @@
 """SAC, TD3, DDPG and EnergyAC: the Python interface to a run, with the habits of Stable-Baselines3."""
 
 import inspect
-import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -22,23 +21,21 @@ from dropac.config import Config, Options
 from dropac.data.replay import Replay, RowLayout
 from dropac.envs import wrappers
 from dropac.envs.source import EnvSource, stored_id
-from dropac.envs.stepping import Observation
+from dropac.envs.stepping import Observation, Stepper
 from dropac.envs.wrappers import AnyEnv
 from dropac.errors import InputError
 from dropac.inference.policy import Policy, load
+from dropac.runs.checkpoint import repaired_manifest
 from dropac.runs.environments import Environments
 from dropac.runs.folder import RunFolder
 from dropac.runs.run import Run
-from dropac.runs.sinks import Watcher, require_tensorboard
-from dropac.runs.summary import denoising_in_words
+from dropac.runs.sinks import require_tensorboard
 from dropac.settings import SETTINGS, Algo, describe_settings
 from dropac.training.rollouts import Score
 
 if TYPE_CHECKING:
     from dropac.data.logs.log import Log
-
-_NEW_ENVIRONMENT: Options = {"env_kwargs": {}, "n_envs": 1, "noise": None}
-"""How a saved policy's run made and corrupted its environment says nothing about another environment."""
+    from dropac.data.logs.read import LogSource
 
 
 class Agent:
@@ -47,29 +44,13 @@ class Agent:
     Args:
         policy: Stable-Baselines3's `MlpPolicy` or `MultiInputPolicy`, which may come before the environment.
         env: A Gymnasium id, `module:Id`, a function that makes an environment, or an environment, plain or vector.
-        seed: Seeds every random stream. Without one, a seed is drawn, and `agent.config.seed` tells it.
-        out: A folder for the run's metrics, checkpoints and policies. Without one, nothing is written.
-        eval_env: Where to evaluate. Without it, an id or a function is made a second time. An instance never is.
-        warmup_policy: A function from an observation to an action, which replaces the random warm-up actions.
-        target: Besides a name, a `dropac.targets.CriticTarget` of your own.
-        learning_rate: Besides a number, an Optax schedule, which counts updates, or a function of the share of
-            `learn` that is left, as in Stable-Baselines3.
-        verbose: 1 or more shows progress, on standard error.
-        tensorboard_log: A folder in which each run gets a numbered folder of TensorBoard events.
-        train_freq, gradient_steps: Stable-Baselines3's way to give `updates_per_step`.
-        n_steps: The same for `window`.
-        action_noise: A `NormalActionNoise`, for `exploration_noise`.
-        ent_coef: "auto", or for example "auto_0.1" for `initial_alpha`.
-        target_update_interval: Divides `tau`.
-        policy_kwargs: `net_arch` for `hidden`, and `n_critics`.
-        stats_window_size: The number of recent episodes that a summary averages.
-
-    Every setting below is a keyword too.
     """
 
     algo: ClassVar[Algo]
     verbose: int
     tensorboard_log: FilePath | None
+    _loaded_buffer: ReplayBuffer | None
+    """A buffer that waits for the run to start."""
 
     def __init__(
         self, *positional: EnvSource, policy: object = None, env: EnvSource = None, **options: Unpack[Keywords]
@@ -82,10 +63,12 @@ class Agent:
     def __init_subclass__(cls) -> None:
         # `help` does not show the docstring of a base class.
         if cls.__module__ == __name__:
-            cls.__doc__ = f"{cls.__doc__}\n\n{inspect.getdoc(Agent)}\n{describe_settings()}"
+            cls.__doc__ = (
+                f"{cls.__doc__}\n\n{inspect.getdoc(Agent)}\n\n{inspect.getdoc(Keywords)}\n{describe_settings()}"
+            )
 
     @classmethod
-    def from_log(cls, log: object, env: EnvSource = None, **options: Unpack[Keywords]) -> Self:
+    def from_log(cls, log: "LogSource", env: EnvSource = None, **options: Unpack[Keywords]) -> Self:
         """Returns an agent that learns from a log. Its steps count updates.
 
         Args:
@@ -99,7 +82,7 @@ class Agent:
             raise InputError(f"{name} says how to read the log. Write from_log(dropac.read_log(log, {name}=...)).")
         agent = cls.__new__(cls)
         agent._set_up(options, env)
-        agent._refuse_warmup_policy("an agent from a log")
+        agent._arguments.refuse_warmup_policy("an agent from a log")
         agent._start(read_log(log))
         return agent
 
@@ -123,7 +106,7 @@ class Agent:
             raise InputError(f"{path} holds a {name} policy. Use {name}.load, or dropac.load.")
         agent = cls.__new__(cls)
         agent._set_up({**(custom_objects or {}), **options}, env, saved)
-        agent._refuse_warmup_policy("a loaded agent")
+        agent._arguments.refuse_warmup_policy("a loaded agent")
         if agent.config.initial_alpha != saved.config.initial_alpha:
             raise InputError("A loaded agent keeps the entropy weight that it has learned. Leave initial_alpha out.")
         agent._saved = replace(saved, config=agent.config)
@@ -156,27 +139,22 @@ class Agent:
             env: Short for `set_env(env)` before the call.
         """
         listed = callbacks.as_list(callback)
-        checked("log_interval", log_interval, Count | None)
         if env is not None:
             self.set_env(env)
         run = self._run or self._start()
         goal = run.goal
         if total_timesteps is not None or goal == 0:
             goal = run.steps + checked("total_timesteps", total_timesteps, Whole)
-        self._restart_or_continue(run, reset_num_timesteps)
-        if schedule := self._arguments.progress_schedule:
-            run.loop.set_schedule(keywords.update_schedule(schedule, run.loop, goal, self._reporter.step_offset))
-        name = tb_log_name or type(self).__name__
-        shown = progress_bar or self.verbose > 0
-        with ExitStack() as stack:
-            watchers = self._reporting(stack, run, name, log_interval, reset_num_timesteps is False)
-            watchers += self._calling_back(stack, run, goal, name, listed)
-            if shown:
-                watchers.append(stack.enter_context(reporting.progress_bar(name, run, goal)))
-            run.train(goal, watchers, watched=shown or bool(listed) or self.tensorboard_log is not None)
-        run.finish()
-        if shown and (words := denoising_in_words(**self.denoising)):  # type: ignore[arg-type]
-            print(words, file=sys.stderr)
+        display = reporting.Display(
+            name=tb_log_name or type(self).__name__,
+            log_interval=checked("log_interval", log_interval, Count | None),
+            verbose=self.verbose > 0,
+            progress_bar=progress_bar or self.verbose > 0,
+            tensorboard_log=self.tensorboard_log,
+            continue_tensorboard=reset_num_timesteps is False,
+        )
+        self._restart_or_continue(run, goal, reset_num_timesteps)
+        self._train(run, goal, listed, display)
         return self
 
     def predict(
@@ -250,15 +228,14 @@ class Agent:
         callbacks) returns a `VecEnv` around plain environments. Any other returns the environment as it was given,
         or the first of `n_envs`.
         """
-        stepper = self._run and self._run.envs.stepper
+        stepper = self._stepper
         if stepper is None:
             return None
         return stepper.vec_env if self._gives_vec_env else stepper.envs[0]
 
     def get_vec_normalize_env(self) -> AnyEnv | None:
         """Returns Stable-Baselines3's `VecNormalize` around the training environment, or None."""
-        stepper = self._run and self._run.envs.stepper
-        return stepper and wrappers.find_vec_normalize(stepper.envs[0])
+        return self._stepper and wrappers.find_vec_normalize(self._stepper.envs[0])
 
     def set_logger(self, logger: AnyLogger) -> None:
         """Sends the summaries, the learner's metrics and what callbacks record to Stable-Baselines3's `logger`."""
@@ -276,7 +253,7 @@ class Agent:
     @property
     def config(self) -> Config:
         """The value of every setting, as attributes."""
-        return self._run.config if self._run else Config.from_options(self._options())
+        return self._run.config if self._run else Config.from_options(self._arguments.options(self._saved))
 
     @property
     def policy(self) -> Policy:
@@ -330,8 +307,8 @@ class Agent:
         def __getattr__(self, name: str) -> object:
             if name in SETTINGS:
                 return getattr(self.config, name)
-            if name in ("observation_space", "action_space") and self._run and self._run.envs.stepper:
-                return getattr(self._run.envs.stepper, name)
+            if name in ("observation_space", "action_space") and self._stepper:
+                return getattr(self._stepper, name)
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
         def __setattr__(self, name: str, value: object) -> None:
@@ -351,23 +328,14 @@ class Agent:
         self._run: Run | None = None
         self._saved = saved
         """The policy that `load` read, until the first `learn`."""
-        self._loaded_buffer: ReplayBuffer | None = None
-        """A buffer that waits for the run to start."""
+        self._loaded_buffer = None
         self._gives_vec_env = saved is not None
         self._reporter = reporting.Reporter(self._arguments.stats_window_size)
         self._reporter.step_offset = saved.steps if saved else 0
 
-    def _refuse_warmup_policy(self, kind: str) -> None:
-        if self._arguments.objects.warmup_policy is not None:
-            raise InputError(f"warmup_policy has no effect, because {kind} acts with its own policy. Leave it out.")
-
-    def _options(self) -> Options:
-        """Returns the settings for the run: the user's, on top of a loaded policy's."""
-        settings = self._arguments.settings
-        if self._saved is None:
-            return settings
-        changes = {**({} if self._arguments.objects.env is None else _NEW_ENVIRONMENT), **settings}
-        return self._saved.config.reloaded_with(changes, self._saved.spaces.actions.discrete)
+    @property
+    def _stepper(self) -> Stepper | None:
+        return self._run.envs.stepper if self._run else None
 
     def _current_policy(self) -> Policy:
         policy = self._run.loop.policy() if self._run else self._saved
@@ -375,32 +343,14 @@ class Agent:
         return policy
 
     def _start(self, log: "Log | None" = None) -> Run:
-        arguments = self._arguments
-        for name in ("tensorboard", "checkpoint_every"):
-            if arguments.settings.get(name) and arguments.out is None:
-                raise InputError(f"{name} is about the run's folder, and there is none. Give out=.")
-        run = self._new_run(log)
+        run = self._arguments.new_run(self._saved, log)
         with run.envs.closed_on_error():
             if self._saved is not None:
                 wrappers.require_statistics(run.envs.open().envs[0])
             self._hand_over_buffer(run)
-        if arguments.out is not None:
-            run.record_into(Path(arguments.out))
+        if self._arguments.out is not None:
+            run.record_into(Path(self._arguments.out))
         self._run = run
-        return run
-
-    def _new_run(self, log: "Log | None") -> Run:
-        options = dict(self._options())
-        objects = self._arguments.objects
-        if objects.env is None and self._saved is not None:
-            objects = objects._replace(env=stored_id(self._saved.env_id))
-        seeded = "seed" in options.get("given", options)
-        if not seeded:
-            options["seed"] = keywords.draw_seed()
-        run = Run.online(options, objects, self._saved) if log is None else Run.from_log(options, objects, log)
-        if not seeded:
-            # It is not the user's choice, so a run that starts from this one's policy draws its own.
-            run.config.given.pop("seed", None)
         return run
 
     def _hand_over_buffer(self, run: Run) -> None:
@@ -409,27 +359,24 @@ class Agent:
             run.replace_replay(self._loaded_buffer.replay)
             self._loaded_buffer = None
 
-    def _restart_or_continue(self, run: Run, reset: bool | None) -> None:
+    def _restart_or_continue(self, run: Run, goal: int, reset: bool | None) -> None:
+        """Applies `reset_num_timesteps` to the count of steps, the episodes, and a schedule that follows the count."""
         if reset or (reset is None and self._saved is not None):
             self._reporter.restart(run)
         self._saved = None
         if run.envs.stepper is not None:
             run.envs.stepper.continue_episodes = None if reset is None else not reset
+        if schedule := self._arguments.progress_schedule:
+            run.loop.set_schedule(keywords.update_schedule(schedule, run.loop, goal, self._reporter.step_offset))
 
-    def _reporting(
-        self, stack: ExitStack, run: Run, name: str, log_interval: int | None, continue_latest: bool
-    ) -> list[Watcher]:
-        watchers = []
-        if self.tensorboard_log is not None:
-            stem = Path(self.tensorboard_log) / name
-            watchers.append(stack.enter_context(self._reporter.tensorboard(stem, continue_latest)))
-        return [*watchers, stack.enter_context(self._reporter.summaries(run, log_interval, self.verbose > 0))]
-
-    def _calling_back(self, stack: ExitStack, run: Run, goal: int, name: str, listed: list[Callback]) -> list[Watcher]:
+    def _train(self, run: Run, goal: int, listed: list[Callback], display: reporting.Display) -> None:
         self._gives_vec_env |= any(isinstance(callback, StableBaselinesCallback) for callback in listed)
-        variables = {"self": self, "total_timesteps": goal + self._reporter.step_offset, "tb_log_name": name}
-        rollout = self._arguments.rollout
-        return [stack.enter_context(callbacks.watching(each, run, goal, rollout, variables)) for each in listed]
+        variables = {"self": self, "total_timesteps": goal + self._reporter.step_offset, "tb_log_name": display.name}
+        with self._reporter.reporting(run, goal, display) as reports, ExitStack() as stack:
+            rollout = self._arguments.rollout
+            calls = [stack.enter_context(callbacks.watching(each, run, goal, rollout, variables)) for each in listed]
+            run.train(goal, reports + calls, watched=bool(listed or display.progress_bar or display.tensorboard_log))
+        run.finish()
 
 
 class SAC(Agent):
@@ -475,7 +422,7 @@ def resume(path: FilePath, env: EnvSource = None, **options: Unpack[Keywords]) -
         raise InputError(
             "out= has no effect: a run stays in its folder. To keep the run as it is, copy the folder and resume that."
         )
-    kind = _CLASSES[folder.manifest().config.algo]
+    kind = _CLASSES[repaired_manifest(folder).config.algo]
     agent = kind.__new__(kind)
     agent._set_up(options, env)
     agent._run = Run.resume(folder, agent._arguments.objects, agent._arguments.settings)

@@ -10,6 +10,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from dropac.agents.keywords import Rollout
 from dropac.agents.reporting import Logger, last_infos
+from dropac.envs.stepping import Observation
 from dropac.errors import InputError
 from dropac.runs.run import Run
 from dropac.runs.sinks import Watcher
@@ -127,9 +128,10 @@ def _step_variables(run: Run, records: list[Record]) -> Variables:
     transitions = run.collector.episodes.last_transitions
     ended = last_infos(records, run)
     space = stepper.observation_space
+    batch: Observation = create_empty_array(space, stepper.count)
     return {
         "actions": stepper.last_actions,
-        "new_obs": concatenate(space, stepper.observations, create_empty_array(space, stepper.count)),
+        "new_obs": concatenate(space, stepper.observations, batch),
         "rewards": np.array([transition.reward if transition else 0.0 for transition in transitions]),
         "dones": np.array([index in ended for index in range(stepper.count)]),
         "infos": [ended.get(i, transition.info if transition else {}) for i, transition in enumerate(transitions)],

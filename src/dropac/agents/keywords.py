@@ -1,24 +1,28 @@
-"""An agent's keywords: their types, and the translation of Stable-Baselines3's into settings."""
+"""An agent's keywords: their types, the translation of Stable-Baselines3's, and the run that they describe."""
 
 import inspect
 import os
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 from dropac.checks import Count, NonNegative, Positive, Whole, checked
-from dropac.config import whole_windows
-from dropac.envs.source import EnvSource, is_instance
+from dropac.config import Options, whole_windows
+from dropac.envs.source import EnvSource, is_instance, stored_id
 from dropac.errors import InputError
+from dropac.inference.policy import Policy
 from dropac.learner.targets import CriticTarget
-from dropac.runs.run import UserObjects
+from dropac.runs.run import Run, UserObjects
 from dropac.settings import Algo, Device, Settings, TargetName
 from dropac.training.loop import Loop
+
+if TYPE_CHECKING:
+    from dropac.data.logs.log import Log
 
 FilePath = str | os.PathLike[str]
 ProgressSchedule = Callable[[float], float]
@@ -27,7 +31,27 @@ _Values = dict[str, Any]
 
 
 class Keywords(Settings, total=False):
-    """All that an agent takes as keywords. `help(dropac.SAC)` describes each."""
+    """The keywords of an agent:
+
+    seed: Seeds every random stream. Without one, a seed is drawn, and `agent.config.seed` tells it.
+    out: A folder for the run's metrics, checkpoints and policies. Without one, nothing is written.
+    eval_env: Where to evaluate. Without it, an id or a function is made a second time. An instance never is.
+    warmup_policy: A function from an observation to an action, which replaces the random warm-up actions.
+    target: Besides a name, a `dropac.targets.CriticTarget` of your own.
+    learning_rate: Besides a number, an Optax schedule, which counts updates, or a function of the share of
+        `learn` that is left, as in Stable-Baselines3.
+    verbose: 1 or more shows progress, on standard error.
+    tensorboard_log: A folder in which each run gets a numbered folder of TensorBoard events.
+    train_freq, gradient_steps: Stable-Baselines3's way to give `updates_per_step`.
+    n_steps: The same for `window`.
+    action_noise: A `NormalActionNoise`, for `exploration_noise`.
+    ent_coef: "auto", or for example "auto_0.1" for `initial_alpha`.
+    target_update_interval: Divides `tau`.
+    policy_kwargs: `net_arch` for `hidden`, and `n_critics`.
+    stats_window_size: The number of recent episodes that a summary averages.
+
+    Every setting below is a keyword too.
+    """
 
     seed: int | None
     target: TargetName | CriticTarget
@@ -70,6 +94,36 @@ class Arguments:
     rollout: Rollout = field(default_factory=Rollout)
     progress_schedule: ProgressSchedule | None = None
 
+    def options(self, saved: Policy | None) -> Options:
+        """Returns the settings of a new run: the user's, on top of those of the policy `saved`."""
+        if saved is None:
+            return self.settings
+        changes = {**({} if self.objects.env is None else _NEW_ENVIRONMENT), **self.settings}
+        return saved.config.reloaded_with(changes, saved.spaces.actions.discrete)
+
+    def new_run(self, saved: Policy | None, log: "Log | None") -> Run:
+        """Starts a run on `log`, or else in the environment, from the policy `saved` if there is one."""
+        for name in ("tensorboard", "checkpoint_every"):
+            if self.settings.get(name) and self.out is None:
+                raise InputError(f"{name} is about the run's folder, and there is none. Give out=.")
+        objects = self.objects
+        if objects.env is None and saved is not None:
+            objects = objects._replace(env=stored_id(saved.env_id))
+        options = dict(self.options(saved))
+        seeded = "seed" in options.get("given", options)
+        if not seeded:
+            options["seed"] = draw_seed()
+        run = Run.online(options, objects, saved) if log is None else Run.from_log(options, objects, log)
+        if not seeded:
+            # It is not the user's choice, so a run that starts from this one's policy draws its own.
+            run.config.given.pop("seed", None)
+        return run
+
+    def refuse_warmup_policy(self, agent: str) -> None:
+        """Refuses a `warmup_policy` for an agent that has no warm-up, which the words `agent` describe."""
+        if self.objects.warmup_policy is not None:
+            raise InputError(f"warmup_policy has no effect, because {agent} acts with its own policy. Leave it out.")
+
 
 class _NoEquivalent(NamedTuple):
     accepted: tuple[object, ...]
@@ -90,6 +144,8 @@ _NO_EQUIVALENT = {
     "exploration_fraction": _NoEquivalent((), _NO_EPSILON),
     "exploration_initial_eps": _NoEquivalent((), _NO_EPSILON),
     "exploration_final_eps": _NoEquivalent((), _NO_EPSILON),
+    "print_system_info": _NoEquivalent((False,), "Leave it out."),
+    "force_reset": _NoEquivalent((True,), "A loaded agent always starts a new episode."),
     "max_grad_norm": _NoEquivalent((), "dropac scales rewards, and does not clip gradients. Leave it out."),
 }
 _ACCEPTED_POLICY_KWARGS = {
@@ -102,6 +158,8 @@ _ACCEPTED_POLICY_KWARGS = {
 """Entries of `policy_kwargs` at the value, or the name of the class, that matches what dropac does."""
 _POLICY_NAMES = ("MlpPolicy", "MultiInputPolicy", "SACPolicy", "TD3Policy", "DQNPolicy")
 _SCHEDULE_POINTS = 1001
+_NEW_ENVIRONMENT: Options = {"env_kwargs": {}, "n_envs": 1, "noise": None}
+"""How a saved policy's run made and corrupted its environment says nothing about another environment."""
 
 
 def draw_seed() -> int:
@@ -259,10 +317,10 @@ def _translate_n_steps(values: _Values) -> None:
 
 
 def _translate_action_noise(values: _Values) -> None:
-    noise = values.pop("action_noise", None)
-    if noise is None:
+    given = values.pop("action_noise", None)
+    if given is None:
         return
-    noise = getattr(noise, "base_noise", noise)
+    noise: Any = getattr(given, "base_noise", given)
     if values["algo"] not in ("td3", "ddpg"):
         raise InputError("action_noise is for TD3 and DDPG. To make this policy explore more, raise target_entropy.")
     if type(noise).__name__ != "NormalActionNoise" or np.any(noise._mu) or np.ptp(noise._sigma):

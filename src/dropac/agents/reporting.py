@@ -8,13 +8,15 @@ import time
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from dropac.agents.keywords import FilePath
 from dropac.envs.stepping import Info
 from dropac.runs.run import Run
 from dropac.runs.sinks import Watcher, progress_bars, tensorboard
+from dropac.runs.summary import denoising_in_words
 from dropac.training.loop import Record
 
 Excluded = str | tuple[str, ...] | None
@@ -93,6 +95,17 @@ class Logger:
         return {key: float(self.name_to_value[key]) for key in keys}
 
 
+class Display(NamedTuple):
+    """What one call of `learn` shows. `Agent.learn` describes the options."""
+
+    name: str
+    log_interval: int | None
+    verbose: bool
+    progress_bar: bool
+    tensorboard_log: FilePath | None
+    continue_tensorboard: bool
+
+
 class Reporter:
     """Counts an agent's steps and episodes as Stable-Baselines3 does, and reports them while it learns."""
 
@@ -117,7 +130,38 @@ class Reporter:
         self._folders.clear()
 
     @contextmanager
-    def tensorboard(self, stem: Path, continue_latest: bool) -> Iterator[Watcher]:
+    def reporting(self, run: Run, goal: int, display: Display) -> Iterator[list[Watcher]]:
+        """Yields the watchers that show `run` while it trains to the step `goal`."""
+        with ExitStack() as stack:
+            watchers = []
+            if display.tensorboard_log is not None:
+                stem = Path(display.tensorboard_log) / display.name
+                watchers.append(stack.enter_context(self._tensorboard(stem, display.continue_tensorboard)))
+            watchers.append(stack.enter_context(self._summaries(run, display.log_interval, display.verbose)))
+            if display.progress_bar:
+                watchers.append(stack.enter_context(_progress_bar(display.name, run, goal)))
+            yield watchers
+        if display.progress_bar and (words := denoising_in_words(**run.loop.denoising())):  # type: ignore[arg-type]
+            print(words, file=sys.stderr)
+
+    def dump(self, step: int) -> None:
+        """Sends a summary to the logger's outputs, under Stable-Baselines3's names. `step` is `num_timesteps`."""
+        seconds = max(time.monotonic() - self._start_time, 1e-9)
+        self.logger.record("time/total_timesteps", step, ("metrics", "tensorboard"))
+        self.logger.record("time/episodes", self._episodes, ("metrics", "tensorboard"))
+        self.logger.record("time/fps", int((step - self._first_step) / seconds), "metrics")
+        series: dict[str, Sequence[float]] = {
+            "rollout/ep_rew_mean": [info["r"] for info in self.episode_infos],
+            "rollout/ep_len_mean": [info["l"] for info in self.episode_infos],
+            "rollout/success_rate": self._successes,
+        }
+        for key, values in series.items():
+            if values:
+                self.logger.record(key, statistics.fmean(values), "metrics")
+        self.logger.dump(step)
+
+    @contextmanager
+    def _tensorboard(self, stem: Path, continue_latest: bool) -> Iterator[Watcher]:
         """Yields a watcher that writes the run's records into the folder `stem_N`. The logger's dumps go there too."""
         if stem not in self._folders:
             self._folders[stem] = _numbered_folder(stem, continue_latest)
@@ -135,7 +179,7 @@ class Reporter:
                 self.own_logger.write_events = None
 
     @contextmanager
-    def summaries(self, run: Run, interval: int | None, verbose: bool) -> Iterator[Watcher]:
+    def _summaries(self, run: Run, interval: int | None, verbose: bool) -> Iterator[Watcher]:
         """Yields a watcher that keeps the latest episodes, and dumps a summary after every `interval` of them."""
         self.own_logger.verbose = verbose
         self._first_step = run.steps + self.step_offset
@@ -152,22 +196,6 @@ class Reporter:
         yield watch
         # What callbacks have recorded since the last summary would otherwise be lost.
         self.own_logger.dump(run.steps + self.step_offset)
-
-    def dump(self, step: int) -> None:
-        """Sends a summary to the logger's outputs, under Stable-Baselines3's names. `step` is `num_timesteps`."""
-        seconds = max(time.monotonic() - self._start_time, 1e-9)
-        self.logger.record("time/total_timesteps", step, ("metrics", "tensorboard"))
-        self.logger.record("time/episodes", self._episodes, ("metrics", "tensorboard"))
-        self.logger.record("time/fps", int((step - self._first_step) / seconds), "metrics")
-        series: dict[str, Sequence[float]] = {
-            "rollout/ep_rew_mean": [info["r"] for info in self.episode_infos],
-            "rollout/ep_len_mean": [info["l"] for info in self.episode_infos],
-            "rollout/success_rate": self._successes,
-        }
-        for key, values in series.items():
-            if values:
-                self.logger.record(key, statistics.fmean(values), "metrics")
-        self.logger.dump(step)
 
     def _take(self, records: list[Record], run: Run) -> None:
         for info in last_infos(records, run).values():
@@ -200,7 +228,7 @@ def last_infos(records: list[Record], run: Run) -> dict[int, Info]:
 
 
 @contextmanager
-def progress_bar(name: str, run: Run, goal: int) -> Iterator[Watcher]:
+def _progress_bar(name: str, run: Run, goal: int) -> Iterator[Watcher]:
     """Yields a watcher that shows the progress of `run` towards the step `goal`."""
     with progress_bars({name: goal}) as show:
 

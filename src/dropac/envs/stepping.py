@@ -207,14 +207,17 @@ class _BatchStepper(Stepper):
         """Shows the new observations. Refuses workers in which a reset overwrites an episode's last observation."""
         before = self.features
         self.show(observations)
+        if self._suspect_endings is None:
+            return
+        # Workers send copies, so only the values can show it. No value is bootstrapped from a terminated episode.
         for previous, transition, first in zip(before, transitions, self.features, strict=True):
-            if self._suspect_endings is None or transition is None or not transition.truncated:
+            if transition is None or not transition.truncated:
                 continue
             if not np.array_equal(transition.next_features, first):
                 self._suspect_endings = None
-            elif not np.array_equal(previous, first):
-                self._suspect_endings += 1
-        if (self._suspect_endings or 0) >= _SUSPECT_ENDINGS:
+                return
+            self._suspect_endings += not np.array_equal(previous, first)
+        if self._suspect_endings >= _SUSPECT_ENDINGS:
             raise InputError(
                 "Each episode's last observation is the next episode's first, so the environment seems to reuse its "
                 "observation array. Return a copy from step, or use SyncVectorEnv or DummyVecEnv."
