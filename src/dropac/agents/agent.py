@@ -2,8 +2,8 @@
 
 import inspect
 from collections import deque
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dropac.agents import callbacks, keywords, reporting
+from dropac.agents import callbacks, keywords
 from dropac.agents.buffer import ReplayBuffer
 from dropac.agents.callbacks import Callback, StableBaselinesCallback
 from dropac.agents.keywords import FilePath, Keywords
-from dropac.agents.reporting import AnyLogger
+from dropac.agents.reporting import AnyLogger, Display, Reporter
 from dropac.checks import Count, Whole, checked
 from dropac.config import Config, Options
 from dropac.data.replay import Replay, RowLayout
@@ -29,7 +29,7 @@ from dropac.runs.checkpoint import repaired_manifest
 from dropac.runs.environments import Environments
 from dropac.runs.folder import RunFolder
 from dropac.runs.run import Run
-from dropac.runs.sinks import require_tensorboard
+from dropac.runs.sinks import Watcher, require_tensorboard
 from dropac.settings import SETTINGS, Algo, describe_settings
 from dropac.training.rollouts import Score
 
@@ -145,7 +145,7 @@ class Agent:
         goal = run.goal
         if total_timesteps is not None or goal == 0:
             goal = run.steps + checked("total_timesteps", total_timesteps, Whole)
-        display = reporting.Display(
+        display = Display(
             name=tb_log_name or type(self).__name__,
             log_interval=checked("log_interval", log_interval, Count | None),
             verbose=self.verbose > 0,
@@ -154,7 +154,9 @@ class Agent:
             continue_tensorboard=reset_num_timesteps is False,
         )
         self._restart_or_continue(run, goal, reset_num_timesteps)
-        self._train(run, goal, listed, display)
+        with self._watchers(run, goal, listed, display) as watchers:
+            run.train(goal, watchers, watched=bool(listed or display.progress_bar or display.tensorboard_log))
+        run.finish()
         return self
 
     def predict(
@@ -330,7 +332,7 @@ class Agent:
         """The policy that `load` read, until the first `learn`."""
         self._loaded_buffer = None
         self._gives_vec_env = saved is not None
-        self._reporter = reporting.Reporter(self._arguments.stats_window_size)
+        self._reporter = Reporter(self._arguments.stats_window_size)
         self._reporter.step_offset = saved.steps if saved else 0
 
     @property
@@ -369,14 +371,14 @@ class Agent:
         if schedule := self._arguments.progress_schedule:
             run.loop.set_schedule(keywords.update_schedule(schedule, run.loop, goal, self._reporter.step_offset))
 
-    def _train(self, run: Run, goal: int, listed: list[Callback], display: reporting.Display) -> None:
+    @contextmanager
+    def _watchers(self, run: Run, goal: int, listed: list[Callback], display: Display) -> Iterator[list[Watcher]]:
         self._gives_vec_env |= any(isinstance(callback, StableBaselinesCallback) for callback in listed)
         variables = {"self": self, "total_timesteps": goal + self._reporter.step_offset, "tb_log_name": display.name}
         with self._reporter.reporting(run, goal, display) as reports, ExitStack() as stack:
             rollout = self._arguments.rollout
             calls = [stack.enter_context(callbacks.watching(each, run, goal, rollout, variables)) for each in listed]
-            run.train(goal, reports + calls, watched=bool(listed or display.progress_bar or display.tensorboard_log))
-        run.finish()
+            yield reports + calls
 
 
 class SAC(Agent):
