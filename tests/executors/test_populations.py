@@ -82,7 +82,7 @@ def test_a_signal_saves_every_member_and_later_waves_wait(tmp_path, monkeypatch)
 
 def test_only_settings_that_shape_the_program_divide_a_population():
     def program(**options):
-        return program_of(Config.from_options(options), RowLayout(3, 1))
+        return program_of(Config.from_options(options), RowLayout((0, 0, 0), 1))
 
     assert program() == program(seed=4, noise="gaussian:1", eta=1.0, learning_rate=0.1)
     assert len({program(), program(target="td"), program(hidden=(8,)), program(target_entropy=-1.0)}) == 4
@@ -98,6 +98,6 @@ def test_a_member_that_kills_its_worker_costs_the_others_nothing(tmp_path, monke
 
 
 def test_the_server_does_not_wait_for_a_member_whose_pipe_stays_open():
-    server = PopulationServer(Population([Config.from_options(TINY)], RowLayout(3, 1), 10, CPU), [7], 10)
+    server = PopulationServer(Population([Config.from_options(TINY)], RowLayout((0, 0, 0), 1), 10, CPU), [7], 10)
     server.remove(7)
     assert server._gather_requests() == {}

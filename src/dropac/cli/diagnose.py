@@ -1,6 +1,5 @@
 """`dropac diagnose`."""
 
-import itertools
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,14 +61,14 @@ class Diagnose:
         picture = self.picture or _draw_in_run_folder(found)
         words = [
             found.title,
-            found.reference and _reference_in_words(found.reference),
+            _reference_in_words(found.reference) if found.reference else None,
             _figures_table(found, "critic target", _TARGET_COLUMNS),
             _figures_table(found, "policy gradient", _GRADIENT_COLUMNS),
             _reward_model_in_words(found.reward_model),
             _sample_size_in_words(found.effective_sample_size),
             *(f"Not measured: {text}" for text in found.missing),
             *found.notes,
-            picture and f"Picture: {picture}",
+            f"Picture: {picture}" if picture else None,
         ]
         print_result(found.to_json() | {"picture": picture and str(picture)}, words, self.json)
 
@@ -77,9 +76,9 @@ class Diagnose:
 def _draw_in_run_folder(found: "Diagnosis") -> Path | None:
     """Returns the new picture's path, or None if the folder is read-only or full. The figures are still printed."""
     from dropac.diagnostics.results import draw_picture
+    from dropac.inference.archive import unused_path
 
-    names = itertools.chain(["diagnosis.png"], (f"diagnosis-{count}.png" for count in itertools.count(2)))
-    path = next(path for name in names if not (path := Path(found.run, name)).exists())
+    path = unused_path(Path(found.run, "diagnosis.png"))
     try:
         draw_picture(found, path)
     except DropacError as error:

@@ -29,6 +29,7 @@ from dropac.diagnostics.simulator import Continuations, Simulator, open_restorab
 from dropac.envs.source import EnvSource
 from dropac.envs.stepping import Stepper
 from dropac.errors import InputError
+from dropac.inference.archive import require_new_file
 from dropac.learner.devices import find_device, use_compilation_cache
 from dropac.learner.state import LearnerState
 from dropac.learner.targets import CriticTarget
@@ -106,8 +107,8 @@ def diagnose(
     """
     budget = Budget.of(checked("effort", effort, Positive))
     rng = stream(checked("seed", seed, Whole), Purpose.DIAGNOSIS, 0)
-    if picture is not None and Path(picture).exists():
-        raise InputError(f"{picture} already exists. Remove it, or choose another name.")
+    if picture is not None:
+        require_new_file(Path(picture))
     folder, *other_seeds = RunFolder.found_in(Path(path))
     names = target_names(folder.manifest().config, targets)
     with _on_the_cpu():

@@ -44,7 +44,10 @@ class SharedTree(Generic[Tree]):
     def slots(self, member: int | slice = slice(None)) -> list[Tree]:
         """Returns a view of each slot, for one member or for all."""
         arrays = [np.ndarray(*leaf, self._memory, at) for leaf, at in zip(self._leaves, self._offsets, strict=True)]
-        return [self._structure.unflatten([array[slot, member, ...] for array in arrays]) for slot in range(_SLOTS)]
+        return [
+            jax.tree.unflatten(self._structure, [array[slot, member, ...] for array in arrays])
+            for slot in range(_SLOTS)
+        ]
 
 
 class Channel(NamedTuple):
