@@ -57,7 +57,7 @@ def predict(size):
 
 def train(size):
     line = f"train {TASK} --steps {10_000 * size} --out {fresh('run')}"
-    return "10,000 steps", line, lambda: dropac.SAC(TASK, out=fresh("run")).learn(10_000 * size)
+    return "10,000 steps", line, lambda: dropac.SAC(TASK, seed=0, out=fresh("run")).learn(10_000 * size)
 
 
 def resume(size):
@@ -90,7 +90,11 @@ def ope(size):
 def offline(size):
     path, steps = log_of(size, "parquet"), 1000 * size
     line = f"train --data {path} --algo td3 --steps {steps} --out {fresh('run')}"
-    return "those episodes, 1,000 updates", line, lambda: dropac.TD3.from_log(path, out=fresh("run")).learn(steps)
+    return (
+        "those episodes, 1,000 updates",
+        line,
+        lambda: dropac.TD3.from_log(path, seed=0, out=fresh("run")).learn(steps),
+    )
 
 
 def diagnose(size):

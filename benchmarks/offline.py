@@ -20,7 +20,7 @@ import dropac
 from dropac.envs.noise import corrupted_rewards
 from dropac.envs.source import opened
 from dropac.inference.fields import Column, LogSchema
-from dropac.inference.network import Layer, forward
+from dropac.inference.network import MLP, Layer
 from dropac.training.rollouts import play
 
 LOGGERS = {"Hopper-v5": 45_000, "HalfCheetah-v5": 25_000}
@@ -59,7 +59,7 @@ def peer_actor(log, updates, seed):
     network = tuple(Layer(weight.T, bias) for weight, bias in zip(weights[::2], weights[1::2], strict=True))
 
     def act(observations):
-        return np.tanh(forward(network, (observations - mean) / spread))
+        return np.tanh(MLP((256, 256), len(network[-1].bias)).apply(network, (observations - mean) / spread))
 
     np.testing.assert_allclose(act(log.observations[0]), result["first_action"], atol=1e-4)
     return act, result["updates_a_second"]
@@ -141,7 +141,7 @@ def null(options):
 def speed(options):
     """Both at 2×256 units and batch 256, on the one-step target."""
     log, ratios = medium_log("Hopper-v5", 0)[0], []
-    agent = dropac.TD3.from_log(log, preset="textbook", device="cpu").learn(320)
+    agent = dropac.TD3.from_log(log, preset="textbook", seed=0, device="cpu").learn(320)
     for _ in range(3):
         started = time.perf_counter()
         agent.learn(3200)

@@ -54,7 +54,9 @@ def throughput(repeats):
 
 def rltools(repeats):
     """At RLtools' own defaults: 2×64 units, batch 100, and every network updated at every step."""
-    agent = dropac.SAC("Pendulum-v1", preset="textbook", hidden=(64, 64), batch_size=100, device="cpu").learn(500)
+    agent = dropac.SAC("Pendulum-v1", preset="textbook", hidden=(64, 64), batch_size=100, device="cpu", seed=0).learn(
+        500
+    )
     # RLtools at its best. Threads slow products this small, and an old OpenBLAS misses a new processor's AVX-512.
     blas = {"OPENBLAS_NUM_THREADS": "1"}
     if "avx512f" in Path("/proc/cpuinfo").read_text():

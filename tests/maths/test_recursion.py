@@ -88,6 +88,6 @@ def test_gaussian_kl_matches_sampling():
 
 def test_running_moments_match_the_whole():
     values = np.random.default_rng(0).normal(1000, 2, (100, 3))
-    moments = Moments.empty(3).including(values[:7]).including(values[7:])
+    moments = Moments.empty(3).merged(Moments.of(values[:7])).merged(Moments.of(values[7:]))
     assert moments.mean == pytest.approx(values.mean(0))
     assert moments.variance == pytest.approx(values.var(0))

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dropac.inference.encoder import Encoder as Encoder
 from dropac.maths.arrays import Array, namespace
 
 if TYPE_CHECKING:
@@ -113,31 +112,3 @@ class QNetwork:
         if not self.discrete:
             return lowest[..., 0]
         return lowest if action is None else (lowest * action).sum(-1)
-
-
-# TEMPORARY
-Network = Params
-as_network = as_params
-
-
-def initial_network(rng: np.random.Generator, sizes: Sequence[int]) -> Params:
-    return MLP(tuple(sizes[1:-1]), sizes[-1]).init(rng, sizes[0])
-
-
-def forward(network: Params, x: Array, rms_norm: bool = False, affine: Affine = plain_affine) -> Array:
-    return MLP((), 0, rms_norm).apply(network, x, affine)
-
-
-def last_hidden(network: Params, x: Array, rms_norm: bool = False) -> Array:
-    return MLP((), 0, rms_norm).last_hidden(network, x)
-
-
-def initial_critic(
-    rng: np.random.Generator, features: int, actions: int, discrete: bool, hidden: Sequence[int]
-) -> Params:
-    return QNetwork(actions, discrete, tuple(hidden), False).init(rng, features)
-
-
-def min_q(critics: Sequence[Params], observation: Array, action: Array | None, rms_norm: bool) -> Array:
-    discrete = len(critics[0][0].weight) == observation.shape[-1]
-    return QNetwork(0, discrete, (), rms_norm).min_q(critics, observation, action)

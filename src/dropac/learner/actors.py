@@ -121,12 +121,6 @@ class BaseActor(ABC):
     def _usual_entropy(self) -> float:
         return self.config.action_entropy * self.layout.actions
 
-    def acting_actor(self, state: LearnerState) -> Params:  # TEMPORARY
-        return self.acting_params(state)
-
-    def delivered_actor(self, state: LearnerState) -> Params:  # TEMPORARY
-        return self.saved_params(state)
-
 
 class SACActor(BaseActor):
     """SAC (Haarnoja et al. 2018)."""

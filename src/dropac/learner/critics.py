@@ -66,10 +66,3 @@ def _as_quick_products(x: Array, gradient: Array) -> Layer:
 trained_affine = jax.custom_vjp(plain_affine)
 """A layer for any network under training. It has the same gradients, in a form that is quicker on the CPU."""
 trained_affine.defvjp(lambda x, layer: (plain_affine(x, layer), (x, layer)), _affine_backward)
-
-
-def regress_critics(  # TEMPORARY
-    critics: TrainState, observation: Array, action: Array, returns: Array, learning_rate: Array, rms_norm: bool
-) -> tuple[TrainState, Array, Array]:
-    discrete = len(critics.params[0][0].weight) == observation.shape[-1]
-    return Critic(QNetwork(0, discrete, (), rms_norm)).update(critics, observation, action, returns, learning_rate)

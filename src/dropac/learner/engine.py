@@ -155,6 +155,3 @@ class SoloEngine(Engine):
 
     def finish(self) -> BlockResult:
         return jax.tree.map(np.array, self._results.popleft())
-
-
-pick = sample_indices  # TEMPORARY

@@ -109,12 +109,6 @@ class Learner:
         """Returns R̂ in the reward's units, from the reward model's target network."""
         return self.reward_model.predict(state.models["reward"].target_params, batch, stats)
 
-    batch = encode  # TEMPORARY
-
-    @property
-    def rule(self) -> BaseActor:  # TEMPORARY
-        return self.actor
-
 
 def _learning_rate_schedule(config: Config) -> optax.Schedule:
     if config.schedule is None:

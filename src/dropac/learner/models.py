@@ -77,7 +77,3 @@ class RewardModel(Model):
     def weight_decay(self, stats: RunningStats) -> Array:
         # Adam divides by the gradient's size, so the same decay restrains the model more when rewards are noisier.
         return stats.reward_decay
-
-
-def predicted_reward(model: Params, batch: Batch, scales: RunningStats, config: Config) -> Array:  # TEMPORARY
-    return RewardModel(config, RowLayout((), 0)).predict(model, batch, scales)

@@ -63,10 +63,6 @@ class LearnerState(NamedTuple):
     def alpha(self) -> Array:
         return 0.0 if self.log_alpha is None else namespace(self.log_alpha.params).exp(self.log_alpha.params)
 
-    @property
-    def reward_model(self) -> TrainState | None:  # TEMPORARY
-        return self.models.get("reward")
-
 
 class RunningStats(NamedTuple):
     """What the data so far says about units and noise. It stays fixed during a block of updates."""

@@ -122,4 +122,3 @@ MAIN_TARGETS = {
     "reward-model": CriticTarget(one_step),
     "td": CriticTarget(one_step, "none"),
 }
-TARGETS = MAIN_TARGETS  # TEMPORARY

@@ -28,9 +28,6 @@ class Moments(NamedTuple):
         within = (1 - share) * self.variance + share * other.variance
         return Moments(total, self.mean + share * shift, within + share * (1 - share) * shift**2)
 
-    def including(self, values: np.ndarray) -> "Moments":
-        return self.merged(Moments.of(values))
-
     def spread(self) -> np.ndarray:
         """Returns the standard deviation, or 1 where the values vary by no more than float32 rounding."""
         std = np.sqrt(self.variance)

@@ -29,7 +29,7 @@ class Statistics:
 
     def observe(self, rows: Rows) -> None:
         self.observations = self.observations.merged(self._one_hot.moments(rows.observation))
-        self.rewards = self.rewards.including(rows.reward)
+        self.rewards = self.rewards.merged(Moments.of(rows.reward))
         self.largest_reward = max(self.largest_reward, float(np.abs(rows.reward).max()))
 
     def score(self, rewards: np.ndarray, predicted: np.ndarray) -> None:
@@ -54,8 +54,6 @@ class Statistics:
             eta=np.float32(eta),
             reward_decay=np.float32(config.reward_decay * np.sqrt(_USUAL_ROWS / max(rewards.total, _USUAL_ROWS / 5))),
         )
-
-    scales = current  # TEMPORARY
 
     def to_tree(self) -> dict[str, Any]:
         return {
