@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from probes import TINY, Probe, breaking, counting, stored_rows
 
 import dropac
-from dropac.learner.engine import SoloEngine
+from dropac.learner.engine import LocalEngine
 
 
 def test_a_time_limit_is_no_ending_and_keeps_the_true_next_observation():
@@ -132,8 +132,8 @@ def test_eval_env_is_used_and_must_be_another():
 
 
 def test_the_update_is_compiled_before_the_first_reset(monkeypatch):
-    env, resets, compile_update = Probe(), [], SoloEngine.compile
-    monkeypatch.setattr(SoloEngine, "compile", lambda *a: (compile_update(*a), resets.append(env.resets)))
+    env, resets, compile_update = Probe(), [], LocalEngine.compile
+    monkeypatch.setattr(LocalEngine, "compile", lambda *a: (compile_update(*a), resets.append(env.resets)))
     dropac.SAC(env, **TINY).learn(5)
     assert resets == [0] and env.resets == 2
 

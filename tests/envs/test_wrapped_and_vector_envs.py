@@ -40,7 +40,7 @@ def test_the_last_observation_survives_a_reset_in_the_same_step(wrap):
     env = SyncVectorEnv([lambda: inner], autoreset_mode=AutoresetMode.SAME_STEP)
     with opened(wrap(env), {}, None) as stepper:
         transitions = play(stepper, 4)
-    assert [transition.next_features[1] for transition in transitions] == [1, 2, 1, 2]
+    assert [transition.next_values[1] for transition in transitions] == [1, 2, 1, 2]
     assert {(transition.reward, transition.clean_reward) for transition in transitions} == {(-1, 1)}
     assert env.envs == [inner]
 
@@ -75,7 +75,7 @@ def test_evaluation_normalises_as_training_does_and_changes_no_statistics():
         play(training, 50)
         statistics = copy.deepcopy(training.envs[0].obs_rms)
         with opened_for_evaluation(given, {}, None, None, training) as evaluation:
-            shown = play(evaluation, 5)[-1].next_features
+            shown = play(evaluation, 5)[-1].next_values
         plain = opened_for_evaluation("Pendulum-v1", {}, None, None, training)
         with pytest.raises(dropac.DropacError, match="Wrap both"), plain:
             pass

@@ -57,7 +57,7 @@ def test_members_resume_alone_and_together_and_one_fault_stays_its_own(tmp_path)
     finish(short, lambda record: True)
     others = [job(tmp_path / "wild", learning_rate=1e30), job(tmp_path / "broken", "probes:Breaking-v0")]
     unborn = job(tmp_path / "unborn", "probes:Breaking-v0", learning_starts=300)
-    outcomes = as_populations([Job(short.folder, 350, short.code, curve=False), *others, unborn])
+    outcomes = as_populations([Job(short.folder, 350, short.objects, curve=False), *others, unborn])
     assert outcomes[0]["steps"] == 350
     assert "diverged" in str(outcomes[1]) and all("step 137" in str(outcome) for outcome in outcomes[2:])
     with dropac.resume(short.folder.path) as agent:

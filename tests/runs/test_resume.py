@@ -57,7 +57,7 @@ def test_every_task_is_restored_to_the_bit(task, tmp_path):
             if step >= 23:
                 assert restored.step(action, step) == ended
                 assert restored.running == original.running
-                assert np.array_equal(fresh.features, stepper.features)
+                assert np.array_equal(fresh.values, stepper.values)
 
 
 def vector(mode):

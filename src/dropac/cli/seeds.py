@@ -109,7 +109,10 @@ def finish_runs(out: Path, jobs: list[Job], as_json: bool) -> None:
     folders = [job.folder for job in jobs]
     executor = local_executor(jobs, [job.device() for job in jobs])
     say(f"Training {executor.description}.")
-    with _resume_hint(out, jobs[0].code.env), progress_bars({job.folder.path.name: job.goal for job in jobs}) as show:
+    with (
+        _resume_hint(out, jobs[0].objects.env),
+        progress_bars({job.folder.path.name: job.goal for job in jobs}) as show,
+    ):
         outcomes = executor.run(lambda index, record: show(folders[index].path.name, record))
     for outcome in outcomes:
         if isinstance(outcome, Exception):

@@ -119,12 +119,12 @@ class _Rollout:
             discount *= self._run.config.gamma
             if transition.terminated:
                 return total, 0.0
-            output = np.asarray(self._act(transition.next_features, noise))
+            output = np.asarray(self._act(transition.next_values, noise))
             action = output[:-1]
             total += discount * float(output[-1])
             if transition.truncated:
                 break
-        return total + discount * self._critic_value(transition.next_features, action), discount
+        return total + discount * self._critic_value(transition.next_values, action), discount
 
     def _action_and_bonus(self, values: Array, noise: Array) -> Array:
         """Returns both in one array, because fetching an array from JAX costs as much as the network does."""
@@ -150,7 +150,7 @@ def _exact_q(
     # A policy from a log knows only the actions that were logged.
     known = actions.from_unit(np.eye(actions.size))
     policy = np.zeros((mdp.states, mdp.actions))
-    policy[:, known] = np.exp(Categorical().log_probs(run.policy.head(stepper.features).astype(float)))
+    policy[:, known] = np.exp(Categorical().log_probs(run.policy.head(stepper.values).astype(float)))
     indices = np.array([[state.observation] for state in states])
     return mdp.q(policy, run.config.gamma)[indices, actions.from_unit(latents)]
 

@@ -89,7 +89,7 @@ class Simulator:
         for step in range(steps):
             collector.step(self._behaviour, step)
             if step in save_after:
-                here = SavedState(snapshot.capture(self.env), self.stepper.observations[0], self.stepper.features[0])
+                here = SavedState(snapshot.capture(self.env), self.stepper.observations[0], self.stepper.values[0])
                 states.append(copy.deepcopy(here))
         replay = Replay(self._learner.layout, [steps])
         collector.write(replay)
@@ -143,11 +143,11 @@ class Simulator:
             latent = distribution.draw(head, rng) if step else first_latent
             transition = self.step(distribution.to_unit(latent))
             transitions.append(transition)
-            outcome = (transition.reward, transition.next_features, transition.terminated)
+            outcome = (transition.reward, transition.next_values, transition.terminated)
             replay.add(stream, values, latent, distribution.log_prob(head, latent), *outcome, first=step == 0)
             if transition.terminated or transition.truncated:
                 break
-            values = transition.next_features
+            values = transition.next_values
         return transitions
 
 

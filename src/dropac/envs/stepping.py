@@ -30,7 +30,7 @@ _SUSPECT_ENDINGS = 3
 class Transition(NamedTuple):
     """What one environment returned for one action."""
 
-    next_features: np.ndarray
+    next_values: np.ndarray
     """The true next observation, also where the environment has since been reset."""
     reward: float
     """The reward to learn from."""
@@ -49,7 +49,7 @@ class Transition(NamedTuple):
 class Stepper(ABC):
     """Steps `count` environments together, and resets those whose episode ends."""
 
-    features: np.ndarray
+    values: np.ndarray
     """[count, size]: what each environment shows now. The array is replaced, never edited."""
     observations: list[Observation]
     """The same, as the environments gave it."""
@@ -71,12 +71,12 @@ class Stepper(ABC):
         self.serve(self.own_spaces)
 
     def serve(self, spaces: Spaces) -> None:
-        """Gives features and takes actions as a policy with these spaces does. Refuses one that cannot act here."""
+        """Gives values and takes actions as a policy with these spaces does. Refuses one that cannot act here."""
         self.spaces = spaces.acting_in(self.own_spaces)
         self._read = spaces.observations.reader_of(self.own_spaces.observations)
 
     def serve_columns(self) -> None:
-        """Gives each observation as its raw numbers, the columns of a log, in place of features."""
+        """Gives each observation as its raw numbers, the columns of a log, in place of values."""
         self._read = self.own_spaces.observations.flatten
 
     @abstractmethod
@@ -88,9 +88,9 @@ class Stepper(ABC):
         """Returns a transition for each environment, or None for one that spent this step on a reset."""
 
     def show(self, observations: Sequence[Observation]) -> None:
-        """Sets the current observations and their features."""
+        """Sets the current observations and their values."""
         self.observations = list(observations)
-        self.features = np.array([self._encode(observation) for observation in observations])
+        self.values = np.array([self._encode(observation) for observation in observations])
 
     @cached_property
     def vec_env(self) -> AnyEnv:
@@ -118,10 +118,10 @@ class Stepper(ABC):
         return trusted and self._paused_at == [snapshot.fingerprint(env) for env in self.envs]
 
     def _encode(self, observation: Observation) -> np.ndarray:
-        features = self._read(observation)
-        if features.ndim != 1:
+        values = self._read(observation)
+        if values.ndim != 1:
             raise InputError(f"The environment's observation does not fit its space, {self.observation_space}.")
-        return features
+        return values
 
     def _transition(
         self, observation: Observation, reward: object, terminated: object, truncated: object, info: Info | None
@@ -147,7 +147,7 @@ class PlainStepper(Stepper):
         self.last_actions = actions
         transitions = []
         observations = []
-        features = []
+        values = []
         for index, env in enumerate(self.envs):
             result = env.step(actions[index] if self.spaces.actions.discrete else actions[index, ...])
             if len(result) != 5:
@@ -158,9 +158,9 @@ class PlainStepper(Stepper):
             transitions.append(transition)
             ended = transition.terminated or transition.truncated
             observations.append(env.reset()[0] if ended else result[0])
-            features.append(self._encode(observations[-1]) if ended else transition.next_features)
+            values.append(self._encode(observations[-1]) if ended else transition.next_values)
         self.observations = observations
-        self.features = np.array(features)
+        self.values = np.array(values)
         return transitions
 
 
@@ -205,15 +205,15 @@ class _BatchStepper(Stepper):
 
     def _advance(self, observations: list[Observation], transitions: Sequence[Transition | None]) -> None:
         """Shows the new observations. Refuses workers in which a reset overwrites an episode's last observation."""
-        before = self.features
+        before = self.values
         self.show(observations)
         if self._suspect_endings is None:
             return
         # Workers send copies, so only the values can show it. No value is bootstrapped from a terminated episode.
-        for previous, transition, first in zip(before, transitions, self.features, strict=True):
+        for previous, transition, first in zip(before, transitions, self.values, strict=True):
             if transition is None or not transition.truncated:
                 continue
-            if not np.array_equal(transition.next_features, first):
+            if not np.array_equal(transition.next_values, first):
                 self._suspect_endings = None
                 return
             self._suspect_endings += not np.array_equal(previous, first)

@@ -127,7 +127,7 @@ def find_members(jobs: Sequence[Job], indices: Sequence[int]) -> list[Member]:
             config = manifest.config.resumed_with(job.changes)
             if manifest.from_log or "custom" in (config.target, config.schedule):
                 continue
-            env = (job.code.env or stored_id(manifest.env), config.env_kwargs, None, config.n_envs)
+            env = (job.objects.env or stored_id(manifest.env), config.env_kwargs, None, config.n_envs)
             if repr(env) not in known:
                 with opened(*env) as stepper:
                     known[repr(env)] = RowLayout.of(stepper.spaces), stepper.count
@@ -181,7 +181,7 @@ def _allow_many_open_files() -> None:
 
 def _finish_member(job: Job, channel: Channel, report: Report) -> Outcome:
     """Finishes a job in a worker, with its updates made by its population."""
-    objects = job.code._replace(engine=partial(RemoteEngine, channel, _RUNNING))
+    objects = job.objects._replace(engine=partial(RemoteEngine, channel, _RUNNING))
     with _RUNNING, channel.pipe:
         jax.config.update("jax_platforms", "cpu")
-        return finish(replace(job, code=objects, checkpoint_seconds=_CHECKPOINT_SECONDS), report)
+        return finish(replace(job, objects=objects, checkpoint_seconds=_CHECKPOINT_SECONDS), report)

@@ -121,7 +121,7 @@ class Engine(ABC):
         """Waits for the oldest block that has not been finished."""
 
 
-class SoloEngine(Engine):
+class LocalEngine(Engine):
     """Runs one learner in this process."""
 
     def __init__(self, learner: Learner) -> None:

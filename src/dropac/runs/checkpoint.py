@@ -12,7 +12,7 @@ from dropac.errors import InputError
 from dropac.inference.archive import read_archive
 from dropac.inference.policy import Policy
 from dropac.inference.spaces import Spaces
-from dropac.learner.engine import SoloEngine
+from dropac.learner.engine import LocalEngine
 from dropac.learner.learner import Learner
 from dropac.learner.state import LearnerState, RunningStats
 from dropac.learner.targets import CriticTarget
@@ -69,7 +69,7 @@ class Checkpoint:
         config: Config,
         target: CriticTarget | None,
         schedule: optax.Schedule | None,
-        engine: EngineMaker = SoloEngine,
+        engine: EngineMaker = LocalEngine,
     ) -> Loop:
         """Returns the training loop as it was saved, but with no environment yet."""
         policy = self.policy

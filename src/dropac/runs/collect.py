@@ -89,7 +89,7 @@ def record(policy: Policy | None, stepper: Stepper, episodes: int, seed: int, ex
         del numbers[len(outcomes) :], values[len(outcomes) :], taken[len(outcomes) :]
 
     play(act, stepper, episodes, seed, watch)
-    next_numbers = np.array([step.next_features for step in outcomes])
+    next_numbers = np.array([step.next_values for step in outcomes])
     table = {
         "reward": np.array([step.observed_reward for step in outcomes]),
         "terminated": np.array([step.terminated for step in outcomes]),

@@ -27,7 +27,7 @@ class Job:
 
     folder: RunFolder
     goal: int
-    code: UserObjects = field(default_factory=UserObjects)
+    objects: UserObjects = field(default_factory=UserObjects)
     changes: dict[str, Any] = field(default_factory=dict)
     """New values of settings that a resumed run may change."""
     online: bool = False
@@ -45,7 +45,7 @@ def finish(job: Job, report: Callable[[Record], bool]) -> Summary | None:
 
     `report` gets the latest episode with the current step about twice a second, and returns False to stop the run.
     """
-    with closing(Run.resume(job.folder, job.code, job.changes)) as run:
+    with closing(Run.resume(job.folder, job.objects, job.changes)) as run:
         assert run.recorder is not None
         run.recorder.shortest_period = job.checkpoint_seconds
         if job.goal < min(run.steps, run.goal):

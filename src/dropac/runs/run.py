@@ -14,7 +14,7 @@ from dropac.data.replay import Replay, RowLayout
 from dropac.envs.source import EnvSource, stored_id
 from dropac.errors import InputError
 from dropac.inference.policy import Policy
-from dropac.learner.engine import SoloEngine
+from dropac.learner.engine import LocalEngine
 from dropac.learner.learner import Learner
 from dropac.learner.targets import CriticTarget
 from dropac.maths.streams import Purpose, derived_seed
@@ -44,7 +44,7 @@ class UserObjects(NamedTuple):
     target: CriticTarget | None = None
     schedule: optax.Schedule | None = None
     warmup_policy: WarmupPolicy | None = None
-    engine: EngineMaker = SoloEngine
+    engine: EngineMaker = LocalEngine
 
 
 class Run:

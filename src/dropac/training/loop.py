@@ -18,7 +18,7 @@ from dropac.inference.encoder import Encoder
 from dropac.inference.network import Params, as_params
 from dropac.inference.policy import Policy
 from dropac.inference.spaces import Spaces
-from dropac.learner.engine import Engine, SoloEngine, block_updates
+from dropac.learner.engine import Engine, LocalEngine, block_updates
 from dropac.learner.learner import Learner
 from dropac.learner.state import LearnerState, state_from_tree, state_to_tree
 from dropac.training.rollouts import Score
@@ -88,7 +88,7 @@ class Loop:
     """Trains a learner on the rows in `replay` and, after `collect_with`, on those that environments add."""
 
     def __init__(
-        self, learner: Learner, spaces: Spaces, replay: Replay, env_id: str | None, engine: EngineMaker = SoloEngine
+        self, learner: Learner, spaces: Spaces, replay: Replay, env_id: str | None, engine: EngineMaker = LocalEngine
     ) -> None:
         self.learner = learner
         self.config = learner.config

@@ -43,7 +43,7 @@ class Episodes:
     def begin(self, seed: int, step: int) -> None:
         """Resets every environment. `step` is the number of earlier transitions."""
         self.stepper.reset(seed)
-        self._require_finite(self.stepper.features, f"the reset before {self.activity} step {step + 1}")
+        self._require_finite(self.stepper.values, f"the reset before {self.activity} step {step + 1}")
         self.running = [Episode()] * self.stepper.count
 
     def step(self, actions: np.ndarray, step: int) -> dict[int, Episode]:
@@ -66,7 +66,7 @@ class Episodes:
                 ended[index] = running[index]
                 running[index] = Episode()
         if ended or None in self.last_transitions:
-            self._require_finite(self.stepper.features, f"the reset after {self.activity} step {step}")
+            self._require_finite(self.stepper.values, f"the reset after {self.activity} step {step}")
         self.running = running
         return ended
 
@@ -109,14 +109,14 @@ class Episodes:
         return True
 
     def _extended(self, episode: Episode, transition: Transition, step: int) -> Episode:
-        self._require_finite(transition.next_features, f"{self.activity} step {step}")
+        self._require_finite(transition.next_values, f"{self.activity} step {step}")
         if not abs(transition.reward) < _LARGEST_REWARD:
             raise _not_finite(f"{self.activity} step {step}", f"the reward is {transition.reward}")
         observed, clean, length = episode
         return Episode(observed + transition.observed_reward, clean + transition.clean_reward, length + 1)
 
-    def _require_finite(self, features: np.ndarray, when: str) -> None:
-        if problem := self.stepper.spaces.observations.first_non_finite(features):
+    def _require_finite(self, values: np.ndarray, when: str) -> None:
+        if problem := self.stepper.spaces.observations.first_non_finite(values):
             raise _not_finite(when, problem)
 
 
@@ -127,7 +127,7 @@ def play(
     seed: int,
     watch: Callable[[Episodes], None] | None = None,
 ) -> list[Episode]:
-    """Plays `count` episodes. `act` maps features to actions, and `watch` is called after every step."""
+    """Plays `count` episodes. `act` maps values to actions, and `watch` is called after every step."""
     # Each environment plays its own share. Taking the first episodes to end would favour short ones.
     wanted = [len(range(index, count, stepper.count)) for index in range(stepper.count)]
     longest = _longest_episode(stepper)
@@ -136,7 +136,7 @@ def play(
     episodes = Episodes(stepper, "evaluation")
     episodes.begin(seed, steps)
     while any(wanted):
-        for index, episode in episodes.step(act(stepper.features), steps).items():
+        for index, episode in episodes.step(act(stepper.values), steps).items():
             if wanted[index]:
                 wanted[index] -= 1
                 played.append(episode)
@@ -164,9 +164,9 @@ def evaluate(
     rng = stream(seed, Purpose.PREDICTION) if stochastic else None
     policy = replace(policy, spaces=stepper.spaces)
 
-    def act(features: np.ndarray) -> np.ndarray:
+    def act(values: np.ndarray) -> np.ndarray:
         # One observation alone is quicker than a batch of one.
-        return policy.act(features, rng) if len(features) > 1 else policy.act(features[0], rng)[None]
+        return policy.act(values, rng) if len(values) > 1 else policy.act(values[0], rng)[None]
 
     episodes = play(act, stepper, count, seed, watch)
     observed, clean, lengths = map(list, zip(*episodes, strict=True))

@@ -89,7 +89,7 @@ class _Choice(NamedTuple):
 class _Step(NamedTuple):
     """One step of every environment."""
 
-    features: np.ndarray
+    values: np.ndarray
     choice: _Choice
     transitions: Sequence[Transition | None]
     is_first: list[bool]
@@ -111,23 +111,23 @@ class Collector(Source):
         episodes = self.episodes
         if not episodes.running:
             episodes.begin(derived_seed(self.seed, Purpose.ENVIRONMENT, step), step)
-        features = episodes.stepper.features
+        values = episodes.stepper.values
         is_first = [episode.length == 0 for episode in episodes.running]
-        choice = self._warm_up() if actor is None else self._explore(actor, features, step)
+        choice = self._warm_up() if actor is None else self._explore(actor, values, step)
         ended = episodes.step(choice.actions, step)
         transitions = episodes.last_transitions
-        self.unwritten.append(_Step(features, choice, transitions, is_first))
+        self.unwritten.append(_Step(values, choice, transitions, is_first))
         return len(transitions) - transitions.count(None), list(ended.values())
 
     def write(self, replay: Replay) -> None:
         steps = self.unwritten
         self.unwritten = []
-        for (features, choice, transitions, is_first), log_mu in zip(steps, self._log_mus(steps), strict=True):
+        for (values, choice, transitions, is_first), log_mu in zip(steps, self._log_mus(steps), strict=True):
             first_stream = len(replay.capacities) - len(transitions)
             for i, transition in enumerate(transitions):
                 if transition is not None:
-                    outcome = (transition.reward, transition.next_features, transition.terminated)
-                    replay.add(first_stream + i, features[i], choice.latents[i], log_mu[i], *outcome, is_first[i])
+                    outcome = (transition.reward, transition.next_values, transition.terminated)
+                    replay.add(first_stream + i, values[i], choice.latents[i], log_mu[i], *outcome, is_first[i])
 
     def rows_to_score(self, replay: Replay, new_rows: np.ndarray, block: int) -> np.ndarray:
         # The model has not trained on these yet, so its errors on them are honest.
@@ -147,10 +147,10 @@ class Collector(Source):
         snapshot.restore_statistics(self.episodes.stepper.envs, tree.get("normalisers", []))
         return not tree["begun"] or self.episodes.restore(tree["episodes"])
 
-    def _explore(self, actor: Actor, features: np.ndarray, step: int) -> _Choice:
-        count = len(features)
+    def _explore(self, actor: Actor, values: np.ndarray, step: int) -> _Choice:
+        count = len(values)
         # NumPy is far quicker on arrays that it need not broadcast.
-        head = self.network.apply(actor.params, actor.encoder(features[0] if count == 1 else features))
+        head = self.network.apply(actor.params, actor.encoder(values[0] if count == 1 else values))
         if not math.isfinite(np.vdot(head, head)):
             raise TrainingError(
                 f"Training diverged: the actor's output is not finite at step {step + 1}. Lower learning_rate."
