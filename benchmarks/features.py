@@ -18,7 +18,6 @@ import numpy as np
 from harness import hardware, print_table, wall_seconds
 
 import dropac
-from dropac.data.logs.write import write_log
 from dropac.studies.report import write_report
 
 TASK = "Hopper-v5"
@@ -40,7 +39,7 @@ def copy_of_run():
 
 
 def record(size, path):
-    write_log(dropac.collect("run", TASK, episodes=50 * size), path)
+    dropac.write_log(dropac.collect("run", TASK, episodes=50 * size), path)
 
 
 def log_of(size, suffix):

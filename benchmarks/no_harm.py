@@ -60,4 +60,4 @@ def row(condition, tasks):
 
 if __name__ == "__main__":
     rows = [row(*each) for each in scores_in(Path(sys.argv[1])).items()]
-    print_table(("condition", "dr over td (target: a lower bound above 0.9)", "scores"), rows)
+    print_table(("condition", "dr over td", "scores"), rows)

@@ -135,7 +135,7 @@ def null_run(seed):
 def null(options):
     verdicts = across_cores([partial(null_run, seed) for seed in range(20 * options.seeds)])
     counts = [verdicts.count(verdict) for verdict in ("better", "worse", "cannot tell")]
-    print_table(("logs", "better", "worse", "cannot tell", "target"), [(len(verdicts), *counts, "better: 5% at most")])
+    print_table(("logs", "better", "worse", "cannot tell"), [(len(verdicts), *counts)])
 
 
 def speed(options):
@@ -148,8 +148,8 @@ def speed(options):
         ratios.append((3200 / (time.perf_counter() - started), peer_actor(log, 1000, 0)[1]))
     own, peer = np.median(ratios, 0)
     print_table(
-        ("TD3+BC", "dropac", "d3rlpy", "ratio", "target"),
-        [("updates a second", f"{own:.0f}", f"{peer:.0f}", f"{own / peer:.1f}×", "3×")],
+        ("TD3+BC", "dropac", "d3rlpy", "ratio"),
+        [("updates a second", f"{own:.0f}", f"{peer:.0f}", f"{own / peer:.1f}×")],
     )
 
 

@@ -22,7 +22,7 @@ HOPPER = "Hopper-v5"
 
 
 def warmed(algo, **options):
-    agent = getattr(dropac, algo)(HOPPER, device="cpu", **options)
+    agent = getattr(dropac, algo)(HOPPER, device="cpu", seed=0, **options)
     return agent.learn(agent.config.learning_starts + 320)
 
 
@@ -39,44 +39,39 @@ def throughput(repeats):
             ours[target].append(steps_a_second(agents[target], 6400))
     sbx = {algo: [run["steps_a_second"] for run in runs] for algo, runs in peer.items()}
     for algo in sbx:
-        yield f"textbook {algo} against SBX, steps a second", ratio(ours[algo], sbx[algo]), "1.8×"
-    yield "default SAC against SBX's, steps a second", ratio(ours["dr"], sbx["SAC"]), "4×"
-    yield "default SAC, `dr` against `td`, steps a second", ratio(ours["dr"], ours["td"]), "0.7×"
+        yield f"textbook {algo} against SBX, steps a second", ratio(ours[algo], sbx[algo])
+    yield "default SAC against SBX's, steps a second", ratio(ours["dr"], sbx["SAC"])
+    yield "default SAC, `dr` against `td`, steps a second", ratio(ours["dr"], ours["td"])
     agent, observation = agents["SAC"], np.ones(11)
     our_us = 1000 * min(timeit.repeat(lambda: agent.predict(observation, deterministic=True), number=1000, repeat=5))
     their_us = min(run["predict_us"] for run in peer["SAC"])
-    yield (
-        "one `predict` at 2×256, against SBX",
-        f"{our_us:.1f} µs against {their_us:.1f}: {their_us / our_us:.1f}×",
-        "5×",
-    )
+    yield "one `predict` at 2×256, against SBX", f"{our_us:.1f} µs against {their_us:.1f}: {their_us / our_us:.1f}×"
 
 
 def rltools(repeats):
     """At RLtools' own defaults: 2×64 units, batch 100, and every network updated at every step."""
-    agent = dropac.SAC("Pendulum-v1", preset="textbook", hidden=(64, 64), batch_size=100, device="cpu", seed=0).learn(
-        500
-    )
+    agent = dropac.SAC("Pendulum-v1", preset="textbook", hidden=(64, 64), batch_size=100, device="cpu", seed=0)
+    agent.learn(500)
     # RLtools at its best. Threads slow products this small, and an old OpenBLAS misses a new processor's AVX-512.
     blas = {"OPENBLAS_NUM_THREADS": "1"}
     if "avx512f" in Path("/proc/cpuinfo").read_text():
         blas["OPENBLAS_CORETYPE"] = "SkylakeX"
     peer = partial(run_peer, "rltools", "rltools_sac", blas, warm=500, steps=8000)
     speeds = [(steps_a_second(agent, 8000), peer()["steps_a_second"]) for _ in range(repeats)]
-    yield "small SAC on Pendulum against RLtools, steps a second", ratio(*np.transpose(speeds)), "1×"
+    yield "small SAC on Pendulum against RLtools, steps a second", ratio(*np.transpose(speeds))
 
 
 def demo(repeats):
     with tempfile.TemporaryDirectory() as folder:
         line = "train Pendulum-v1 --noise gaussian:3 --steps 15000 --eval-every 2500"
         cold, warm = (wall_seconds(line, folder, XDG_CACHE_HOME=folder) for _ in range(2))
-        yield "the demo, with a cold and a warm cache", f"{cold:.0f} s, {warm:.0f} s", "60 s"
+        yield "the demo, with a cold and a warm cache", f"{cold:.0f} s, {warm:.0f} s"
 
 
 def capacity(repeats):
     small, large = (warmed("SAC", buffer_size=size) for size in (1000, 1_000_000))
     speeds = np.array([[steps_a_second(agent, 6400) for agent in (large, small)] for _ in range(repeats)])
-    yield "steps a second at capacity 1,000,000 against 1,000", ratio(*speeds.T), "the same"
+    yield "steps a second at capacity 1,000,000 against 1,000", ratio(*speeds.T)
 
 
 def million(repeats):
@@ -92,10 +87,10 @@ def million(repeats):
         run = json.loads(process.stdout.read())["runs"][0]
     steps, megabytes = np.transpose(samples)
     early, late = (np.median(megabytes[np.abs(steps - at) < 10_000]) for at in (1_015_000, 1_185_000))
-    yield "1,200,000 steps of HalfCheetah at σ = 3: peak memory", f"{megabytes.max():.0f} MB", "1,500 MB"
-    yield "its memory at 1,015,000 and 1,185,000 steps", f"{early:.0f} MB, {late:.0f} MB", "flat"
-    yield "its time in checkpoints", f"{run['checkpoint_seconds'] / run['seconds']:.1%} of {run['seconds']:.0f} s", "3%"
-    yield "its final score (one seed)", f"{run['mean']:.0f}", ""
+    yield "1,200,000 steps of HalfCheetah at σ = 3: peak memory", f"{megabytes.max():.0f} MB"
+    yield "its memory at 1,015,000 and 1,185,000 steps", f"{early:.0f} MB, {late:.0f} MB"
+    yield "its time in checkpoints", f"{run['checkpoint_seconds'] / run['seconds']:.1%} of {run['seconds']:.0f} s"
+    yield "its final score (one seed)", f"{run['mean']:.0f}"
 
 
 def main():
@@ -106,7 +101,7 @@ def main():
     arguments = parser.parse_args()
     print(hardware())
     for name in arguments.parts:
-        print_table((name, "measured", "target"), list(parts[name](arguments.repeats)))
+        print_table((name, "measured"), list(parts[name](arguments.repeats)))
 
 
 if __name__ == "__main__":

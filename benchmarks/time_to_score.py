@@ -62,7 +62,7 @@ class Case(NamedTuple):
 
 
 def reached_at(scores, goal):
-    """The first evaluation from which the seeds' mean holds `goal` for three running; None if there is none."""
+    """The first evaluation from which the seeds' mean holds `goal` three times in a row; None if there is none."""
     held = np.lib.stride_tricks.sliding_window_view(scores.mean(0) >= goal, HELD).all(1)
     return int(held.argmax()) if held.any() else None
 

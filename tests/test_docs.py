@@ -7,7 +7,6 @@ from probes import TINY, TINY_FLAGS
 
 import dropac
 from dropac.cli.main import Command
-from dropac.data.logs.write import write_log
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -23,7 +22,7 @@ def readers_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     agent = dropac.SAC("Pendulum-v1", out="runs/mine", **TINY).learn(200)
     log = dropac.collect("runs/mine", "Pendulum-v1", episodes=10)
-    write_log(log, "episodes.csv")
+    dropac.write_log(log, "episodes.csv")
     Path("clicks.csv").write_text("user_age,item,click\n" + "".join(f"{20 + n},{n % 3},{n % 2}\n" for n in range(30)))
     return {"dropac": dropac, "agent": agent, "log": log}
 
