@@ -225,3 +225,13 @@ def test_a_log_that_never_shows_an_end():
     assert doubted(exported(lambda rng, waits: 2 + 0 * waits), "--time-limit 2")
     result = exported(lambda rng, waits: 2 + 0 * waits, time_limit=2)
     assert (result.value, result.verdict) == (pytest.approx(0, abs=0.01), "worse")
+
+
+def test_networks_are_fitted_on_the_chosen_device(monkeypatch):
+    def refuse(name):
+        raise dropac.DropacError(f"asked for {name}")
+
+    monkeypatch.setattr("dropac.ope.networks.find_device", refuse)
+    for log in (dosing(), replace(dosing(), log_propensities=None)):
+        with pytest.raises(dropac.DropacError, match="asked for cuda"):
+            evaluate(log, "uniform", device="cuda")
