@@ -110,6 +110,9 @@ def test_a_scikit_learn_model_gets_its_columns_by_name():
     pipeline = make_pipeline(encoder, DecisionTreeClassifier()).fit(features, old * north)
     on_dummies = DecisionTreeClassifier().fit(pd.get_dummies(features), old * north)
     assert [each.value for each in evaluate(log, [pipeline, on_dummies]).policies] == pytest.approx([1, 1], abs=0.01)
+    unnamed = evaluate(log, DecisionTreeClassifier().fit(log.observations, old * north == 1))
+    assert unnamed.value == pytest.approx(1, abs=0.01)
+    assert "region=north, region=south, old in that order" in unnamed.warnings[0]
     with pytest.raises(InputError, match="'Old', which is missing"):
         evaluate(dropac.read_log(table, obs=["region"], one_step=True), pipeline)
     with pytest.raises(InputError, match="reads 1 columns, but gets 3"):

@@ -125,6 +125,9 @@ class _LabelMatcher:
     def __init__(self, log: Log) -> None:
         self.labels = list(log.schema.action_labels or ())
         self.places = {label_key(label): place for place, label in enumerate(self.labels)}
+        if set(self.places) <= {"0", "1"}:
+            # A log's True and False are read as 1 and 0.
+            self.places |= {label_key(key == "1"): place for key, place in self.places.items()}
         self.any_found = False
         self.strangers: dict[int | str, None] = {}
 

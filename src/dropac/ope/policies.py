@@ -94,6 +94,18 @@ def decide(
         return _of_dropac_policy(log, policy, stochastic, rng)
     if isinstance(policy, str):
         return uniform_decisions(log, rng)
+    decisions = _of_users_policy(log, policy, stochastic, rng, groups)
+    names = log.schema.feature_names
+    if hasattr(policy, "n_features_in_") and not hasattr(policy, "feature_names_in_") and len(names) > 1:
+        order = ", ".join(names[:12]) + (", …" if len(names) > 12 else "")
+        note = f"The model has no column names, so it is taken to read {order} in that order. --obs sets the order."
+        return decisions._replace(notes=(*decisions.notes, note))
+    return decisions
+
+
+def _of_users_policy(
+    log: Log, policy: Any, stochastic: bool, rng: np.random.Generator, groups: np.ndarray | None
+) -> Decisions:
     sampled = is_sampled(policy, stochastic, log.discrete)
     batches = _batches(log, groups if sampled else None)
     act = _predict(log, policy, stochastic) if hasattr(policy, "predict") else _call(log, policy)
