@@ -12,7 +12,7 @@ import tyro
 
 import dropac
 from dropac.cli.ope import Ope
-from dropac.data.logs.fingerprints import remember, seen_episodes
+from dropac.data.logs.fingerprints import episode_fingerprints, remember, seen_episodes
 from dropac.data.logs.write import write_log
 from dropac.errors import InputError
 from dropac.ope import evaluate
@@ -158,7 +158,7 @@ def test_exactly_the_seen_episodes_go(states, shuffle):
     marks = [remember(source.select(part), source) for part in (place < 8, place == 8)]
     again = read(clicks(0, states=states), shuffle=shuffle)
     left = again.select(~seen_episodes(again, marks).episodes)
-    assert sorted(left.fingerprints()) == sorted(source.select(place == 9).fingerprints())
+    assert sorted(episode_fingerprints(left)) == sorted(episode_fingerprints(source.select(place == 9)))
     assert seen_episodes(read(clicks(0, states=states), clicks(1, states=states)), marks).episodes.sum() == 900
 
 

@@ -13,8 +13,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from dropac.data.logs.log import Log
-from dropac.data.logs.matching import action_order, unknown_categories
+from dropac.data.logs.log import Log, action_order, unknown_categories
 from dropac.data.logs.rows import policy_values
 from dropac.envs.spaces import describe
 from dropac.errors import InputError

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from dropac.data.logs.fingerprints import episode_fingerprints
 from dropac.data.logs.read import read_log
 from dropac.data.logs.write import write_log
 from dropac.errors import InputError
@@ -49,26 +50,26 @@ def test_returns_and_selection():
     assert (chosen.rewards.tolist(), chosen.starts.tolist()) == ([4, 1, 2], [0, 1, 3])
     assert chosen.episode_ids.tolist() == ["c", "a"]
     assert log.select([False, True, False]).rewards.tolist() == [0]
-    assert log.select([]).returns(1).size == log.select([]).fingerprints().size == 0
+    assert log.select([]).returns(1).size == episode_fingerprints(log.select([])).size == 0
     assert read_log(log) is log
     with pytest.raises(InputError, match="read already"):
         read_log(log, ends="truncated")
 
 
 def test_fingerprints_depend_on_an_episodes_contents_alone():
-    prints = read_shop(shop()).fingerprints()
+    prints = episode_fingerprints(read_shop(shop()))
     fewer = {name: cells[:3] for name, cells in shop(episode=[9, 9, 2, 0]).items()}
-    assert read_shop(fewer, obs=("town", "age")).fingerprints().tolist() == [prints[1], prints[0]]
+    assert episode_fingerprints(read_shop(fewer, obs=("town", "age"))).tolist() == [prints[1], prints[0]]
     for change in (
         {"age": [31, 30, 40, 50]},
         {"reward": [1, 3, 0, 4]},
         {"action": ["call"] * 2 + ["mail", "wait"]},
     ):
-        assert (read_shop(shop(**change)).fingerprints() == prints).tolist() == [False, True, True]
+        assert (episode_fingerprints(read_shop(shop(**change))) == prints).tolist() == [False, True, True]
 
 
 def test_fingerprints_stay_what_saved_policies_hold():
-    assert read_shop(shop()).fingerprints()[0] == 3135583656557601609
+    assert episode_fingerprints(read_shop(shop()))[0] == 3135583656557601609
 
 
 def test_a_later_log_is_matched_by_name():
@@ -147,7 +148,7 @@ def test_a_written_log_reads_back_exactly(tmp_path, suffix, actions):
     assert again.schema == log.schema
     for name in ARRAYS:
         np.testing.assert_array_equal(getattr(again, name), getattr(log, name), strict=True)
-    assert again.fingerprints().tolist() == log.fingerprints().tolist()
+    assert episode_fingerprints(again).tolist() == episode_fingerprints(log).tolist()
 
 
 def test_text_in_a_written_csv_is_never_a_formula(tmp_path):
@@ -162,7 +163,7 @@ def test_other_names_and_repeated_episodes_are_written_in_the_standard_form(tmp_
     write_log(log, tmp_path / "log.csv")
     header = (tmp_path / "log.csv").read_text().splitlines()[0]
     assert header == "episode,step,obs_age,obs_town,action,reward,terminated,truncated"
-    assert read_log(tmp_path / "log.csv").fingerprints().tolist() == log.fingerprints().tolist()
+    assert episode_fingerprints(read_log(tmp_path / "log.csv")).tolist() == episode_fingerprints(log).tolist()
 
 
 @pytest.mark.parametrize(("name", "message"), [("old.csv", "already exists"), ("new.npz", "End its name")])
