@@ -224,3 +224,29 @@ def test_unused_columns_are_kept_unless_the_propensities_vary():
     assert log.source_rows.tolist() == [2, 3, 4, 0, 1]
     np.testing.assert_equal(log.unused, {"ward": [1, 0, 1, 0, 0], "risk": [2, 3, np.nan, 0.5, 1]})
     assert read_log(columns | {"action_prob": [0.5, 0.2] + [0.5] * 3}, ends="terminated").unused == {}
+
+
+def test_episodes_whose_rows_alternate_are_doubted_until_their_id_is_named():
+    step = np.arange(12) // 2 % 3
+    sessions = np.arange(12) // 6 * 2 + np.arange(12) % 2
+    others = {f"note_{letter}": step for letter in "abcdefghijklmnopqrstuvwxyz"}
+    columns = others | {"session_id": sessions, "obs_0": step, "action": step, "reward": step, "terminated": step == 2}
+    [doubt] = read_log(columns).doubts
+    assert "--column episode=session_id" in doubt
+    assert read_log(columns, obs="*").doubts == (doubt,)
+    log = read_log(columns, columns={"episode": "session_id"})
+    assert (log.doubts, log.returns().tolist()) == ((), [3] * 4)
+    assert read_log(columns, columns={"episode": ""}).doubts == ()
+
+
+def test_an_id_that_spans_whole_episodes_is_no_doubt():
+    assert read_log(five_steps(user_id=list("aaabb"), terminated=[0, 1, 1, 0, 1])).doubts == ()
+
+
+def test_a_few_prices_as_a_continuous_action_get_a_note():
+    prices = np.tile([4.99, 9.99, 19.99], 10)
+    columns = {"obs_0": prices, "action": prices, "reward": prices}
+    [note] = read_log(columns, one_step=True).notes
+    assert "only 3 different values" in note
+    assert read_log(columns, one_step=True, actions="continuous").notes == ()
+    assert read_log(columns, one_step=True, actions="discrete").schema.action_labels == ("4.99", "9.99", "19.99")

@@ -111,3 +111,16 @@ def test_a_density_of_one_throughout_is_a_placeholder_unless_the_user_names_it()
     assert read_log(columns, obs="*", one_step=True).log_propensities is None
     named = read_log(columns, obs="*", one_step=True, columns={"action_prob": "propensity"})
     assert named.log_propensities.tolist() == [0] * 4
+
+
+def test_what_a_bare_pattern_chose_is_listed():
+    columns = table(spend=REWARD * 9)
+    [note] = read_log(columns, obs=["age", "*"], one_step=True).notes
+    assert note.startswith("Observations that a pattern chose: spend.")
+    assert read_log(columns, obs=["age", "sp*"], one_step=True).notes == ()
+
+
+def test_a_row_that_holds_a_whole_batch_is_refused_as_one():
+    batches = {"obs": [OBS], "actions": [ACTION], "rewards": [REWARD]}
+    with pytest.raises(InputError, match="save one row for each step"):
+        read_log(batches, one_step=True)

@@ -165,6 +165,28 @@ def test_d4rl_with_and_without_its_optional_arrays(tmp_path, optional):
     assert log.notes[-1] == "Unused columns: metadata_algorithm, metadata_bias."
 
 
+def test_the_file_of_a_tianshou_buffer_is_refused_even_with_its_columns_named(tmp_path):
+    with h5py.File(tmp_path / "buffer.hdf5", "w") as file:
+        file.attrs["maxsize"] = 5
+        file.create_group("_meta").update(obs=np.zeros((5, 2)), act=np.zeros(5), rew=np.zeros(5))
+    columns = {"obs": "_meta_obs", "action": "_meta_act", "reward": "_meta_rew"}
+    with pytest.raises(InputError, match="Tianshou replay buffer"):
+        read_log(tmp_path / "buffer.hdf5", columns=columns, one_step=True)
+
+
+@pytest.mark.parametrize("unit", ["ms", "ns"])
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas])
+def test_a_duration_is_its_seconds_in_any_unit(convert, unit):
+    spans = pd.to_timedelta([1.5, 120], unit="s").as_unit(unit)
+    log = read_log(convert(pd.DataFrame({"obs_0": spans, "action": [0, 1], "reward": spans})), one_step=True)
+    assert log.rewards.tolist() == log.values.ravel().tolist() == [1.5, 120]
+
+
+def test_a_lazy_frame_is_refused():
+    with pytest.raises(InputError, match="A LazyFrame is not a log"):
+        read_log(pl.LazyFrame({"reward": [1]}))
+
+
 def test_npz_is_read_and_never_unpickled(tmp_path):
     objects = np.array([{}] * 5)
     np.savez_compressed(tmp_path / "log.npz", **D4RL, infos=objects)

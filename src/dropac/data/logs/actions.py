@@ -15,6 +15,7 @@ from dropac.inference.fields import label_key
 
 # Room for a probability of 1 that was computed in float32.
 _ROUNDING = 1e-6
+_MOST_VALUES_OF_A_MENU = 20
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,11 @@ def _from_one_column(table: Table, roles: Roles, kind: str | None) -> Actions:
         numbers = cells.finite_numbers()
         is_amount = not all_whole(numbers) or (suffix.isdecimal() and _has_decimals(cells))
         if is_amount and kind is None and name not in table.declared.categories:
+            if (count := len(np.unique(numbers))) <= min(_MOST_VALUES_OF_A_MENU, len(numbers) / 10):
+                table.notes.add(
+                    f"Column {name!r} is read as a continuous action, but has only {count} different values. "
+                    "If they are choices, such as a few prices, give --actions discrete."
+                )
             return _continuous(table, roles.actions)
         if np.abs(numbers).max() < 2**53:
             distinct, codes = np.unique(numbers, return_inverse=True)

@@ -93,6 +93,11 @@ def hdf5_table(path: Path) -> Iterator[Table]:
             datasets[name.replace("/", "_")] = node
 
     with h5py.File(path, "r") as file:
+        if "_meta" in file and "maxsize" in file.attrs:
+            raise InputError(
+                f"{path} is a Tianshou replay buffer, which also holds unused rows and may wrap around. Load it, and "
+                "save the obs, act, rew, terminated and truncated of buffer.sample(0)[0] with np.savez."
+            )
         file.visititems(visit)
         yield mapping_table(datasets)
 

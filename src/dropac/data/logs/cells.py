@@ -64,15 +64,24 @@ class Cells:
 
     @cached_property
     def numbers(self) -> Numbers:
-        """NaN for an empty cell, and infinity for a cell that holds anything but a finite number."""
+        """NaN for an empty cell, and infinity for a cell that holds anything but a finite number.
+
+        A duration is its seconds, whichever unit the source stores.
+        """
         if isinstance(self.values, np.ndarray):
             if self.values.dtype.kind in "biuf":
                 return np.ascontiguousarray(self.values, np.float64)
+            if self.values.dtype.kind == "m":
+                return self.values / np.timedelta64(1, "s")
+        elif pa.types.is_duration(self.values.type):
+            return replace(self, values=self.values.to_numpy()).numbers
         elif _is_numeric(self.values.type):
             return to_floats(self.values)
         elif self.is_stored_as_text:
             with suppress(pa.ArrowInvalid):
-                return _parse_numbers(self.values, self.decimal)
+                # A chunk at a time, so that the copies of the text stay small.
+                chunks = filter(len, self.values.chunks)
+                return np.concatenate([_parse_numbers(chunk, self.decimal) for chunk in chunks])
         return self.text.map(self._parse_number)
 
     @cached_property
@@ -272,8 +281,8 @@ def to_floats(values: pa.ChunkedArray) -> Numbers:
     return np.concatenate([np.from_dlpack(chunk) for chunk in floats.chunks if len(chunk)])
 
 
-def _parse_numbers(text: pa.ChunkedArray, decimal: str) -> Numbers:
-    """Parses a column of plain numbers and empty cells, or raises `ArrowInvalid`."""
+def _parse_numbers(text: pa.Array, decimal: str) -> Numbers:
+    """Parses plain numbers and empty cells, or raises `ArrowInvalid`."""
     text = pc.ascii_trim_whitespace(text)
     if decimal == ",":
         text = pc.replace_substring(pc.replace_substring(text, ".", "x"), ",", ".")
@@ -281,4 +290,4 @@ def _parse_numbers(text: pa.ChunkedArray, decimal: str) -> Numbers:
         text = pc.if_else(pc.equal(text, ""), "nan", text)
     # A cast that fails is slow for every bad cell, so a column of words should fail early.
     text[:100].cast(pa.float64())
-    return to_floats(text)
+    return to_floats(pa.chunked_array([text]))

@@ -61,6 +61,11 @@ def _read_current(table: Table, roles: Roles, order: Indices) -> tuple[tuple[Col
     if not columns:
         raise InputError("Every column that --obs chooses only counts the rows. Name the observations in full.")
     check_size(1, sum(column.width for column in columns))
+    if swept_up := [column.name for column in columns if column.name in roles.swept_up]:
+        table.notes.add(
+            f"Observations that a pattern chose: {listed(swept_up)}. Leave out any that was not known before the "
+            "action, such as another outcome."
+        )
     if text := [column.name for column in columns if column.categories is not None]:
         table.notes.add(f"Columns read as categories: {listed(text)}.")
     return tuple(columns), np.stack(values, axis=1)

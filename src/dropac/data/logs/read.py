@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -40,7 +40,13 @@ _TEXT_FORMATS = {".csv": "csv", ".tsv": "tsv", ".txt": "csv", ".jsonl": "json", 
 _BINARY_FORMATS = {".parquet": "parquet", ".pq": "parquet", ".npz": "npz", ".hdf5": "hdf5", ".h5": "hdf5"}
 _MOST_UNUSED_COLUMNS_KEPT = 20
 _SAMPLE_ROWS = 2000
-_NAME_OF_A_TIME = re.compile(r"t|time|date|datetime|timestamp|time_?step|sequence_number|created_at")
+_NAME_OF_A_TIME = re.compile(
+    r"t|ts|date|datetime|(event_)?time(_?stamp)?|created_at|sequence_number|(time_?)?step(_?(id|idx|index|num|number))?"
+)
+_NAME_OF_AN_EPISODE = re.compile(
+    r"(episode|ep|trajectory|traj|rollout|run|game|mdp|session|user|customer|patient|subject|(icu_?)?stay)"
+    r"(_?(id|idx|index|num|number))?"
+)
 
 
 class DataFrame(Protocol):
@@ -126,7 +132,7 @@ def _open_table(source: LogSource, options: ReadOptions) -> AbstractContextManag
         return nullcontext(mapping_table(source))
     if isinstance(source, MinariDataset):
         return nullcontext(dataset_table(source))
-    if hasattr(source, "columns"):
+    if isinstance(source, Sized) and hasattr(source, "columns"):
         return nullcontext(frame_table(source))
     raise InputError(
         f"A {type(source).__name__} is not a log. Give a path, a mapping of arrays, a data frame or a Minari dataset."
@@ -184,8 +190,11 @@ def _assemble(table: Table, options: ReadOptions) -> Log:
     log_propensities = read_log_propensities(table, roles.single, actions, options)
     episodes = find_episodes(table, rows, roles.single, options)
     observations = read_observations(table, roles, episodes)
-    if not options.one_step and not roles.single.keys() & {"step", "order"} and "order" not in options.columns:
-        _check_unused_times(table, spare, rows, episodes)
+    overlooked = [*spare, *sorted(roles.swept_up)]
+    if not options.one_step and "episode" not in {*roles.single, *options.columns}:
+        _check_unused_ids(table, overlooked, rows, episodes)
+    if not options.one_step and "step" not in roles.single and "order" not in options.columns:
+        _check_unused_times(table, overlooked, rows, episodes)
     _note_unused(table, roles, options)
     order = episodes.order
     # Varying propensities already say what drove the actions.
@@ -218,10 +227,14 @@ def _without_blank_propensities(table: Table, roles: Roles) -> Roles:
 
 
 def _spare_columns(names: list[str], roles: Roles) -> list[str]:
-    """Returns a few unused columns that may have driven the actions, with parts of arrays last."""
+    """Returns a few unused columns to look at: possible episode ids and times first, and parts of arrays last."""
+
+    def rank(name: str) -> tuple[bool, bool]:
+        return not (_NAME_OF_AN_EPISODE.fullmatch(name) or _NAME_OF_A_TIME.fullmatch(name)), name[-1:].isdecimal()
+
     used = set(roles.used)
     spare = [name for name in dict.fromkeys(names) if name not in used and not {"next", "new"} & set(name.split("_"))]
-    return sorted(spare, key=lambda name: name[-1:].isdecimal())[:_MOST_UNUSED_COLUMNS_KEPT]
+    return sorted(spare, key=rank)[:_MOST_UNUSED_COLUMNS_KEPT]
 
 
 def _readable(table: Table, names: list[str], rows: int) -> Iterator[Cells]:
@@ -244,12 +257,24 @@ def _unused_values(table: Table, names: list[str], rows: int) -> Iterator[tuple[
             yield cells.name, cells.numbers
 
 
-def _check_unused_times(table: Table, spare: list[str], rows: int, episodes: Episodes) -> None:
+def _check_unused_ids(table: Table, names: list[str], rows: int, episodes: Episodes) -> None:
+    """Doubts the episodes that the flags mark if a column that is named like their id changes within them."""
+    for cells in _readable(table, list(filter(_NAME_OF_AN_EPISODE.fullmatch, names)), rows):
+        changes = np.flatnonzero(np.diff(cells.text.codes[episodes.order]))
+        if episodes.are_common(np.setdiff1d(changes, episodes.last_rows, assume_unique=True)):
+            table.notes.add(
+                f"Column {cells.name!r} changes within episodes, so the rows of several may be mixed. Give "
+                f"--column episode={cells.name} to group by it, or --column episode= if it means something else.",
+                doubt=True,
+            )
+
+
+def _check_unused_times(table: Table, names: list[str], rows: int, episodes: Episodes) -> None:
     """Doubts the order of the rows if a column that is named like a time runs backwards within episodes."""
     # Parsing times is slow, and rows that are out of order show among the first ones too.
     first = episodes.order[:_SAMPLE_ROWS]
     continues = ~np.isin(np.arange(len(first) - 1), episodes.last_rows)
-    for cells in _readable(table, list(filter(_NAME_OF_A_TIME.fullmatch, spare)), rows):
+    for cells in _readable(table, list(filter(_NAME_OF_A_TIME.fullmatch, names)), rows):
         backwards = continues & (np.diff(cells.sample(first).times()) < 0)
         if backwards.sum() > TOLERATED_SHARE * continues.sum():
             table.notes.add(

@@ -297,6 +297,11 @@ def _without(names: Iterable[str], taken: Iterable[str]) -> list[str]:
 
 def _missing(role: str, names: Sequence[str], options: ReadOptions) -> InputError:
     wanted = column_name(options.columns.get(role) or role)
+    if role == "reward" and (stems := [stem for stem in options.names_of(role) if f"{stem}_1" in names]):
+        return InputError(
+            f"The log has no column {wanted!r} with one number in each row. If its rows are whole episodes or batches, "
+            f"save one row for each step. To choose one of several rewards, name it: --column reward={stems[0]}_0."
+        )
     return InputError(
         f"The log has no column {wanted!r}.{did_you_mean(wanted, names)} Give --column {role}=NAME, "
         f"with one of: {listed(names) or 'none is left'}."

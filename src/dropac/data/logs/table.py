@@ -22,7 +22,6 @@ from dropac.inference.fields import column_name
 MAX_ROWS = 50_000_000
 MAX_COLUMNS = 10_000
 MAX_NUMBERS = 2_000_000_000
-MAX_TEXT_BYTES = 32 * 2**30
 MAX_CATEGORIES = 1_000
 
 _CONTAINERS = (Mapping, list, tuple, np.ndarray)
@@ -38,14 +37,6 @@ def check_size(rows: int, columns: int = 1) -> None:
         raise InputError(
             f"The log's {rows:,} rows of {columns:,} values are more than the limit of {MAX_NUMBERS:,} "
             "numbers. Use some of its episodes, or fewer columns with --obs."
-        )
-
-
-def check_text_size(size: int) -> None:
-    if size > MAX_TEXT_BYTES:
-        raise InputError(
-            f"The log is more than the limit of {MAX_TEXT_BYTES // 2**30} GiB of text. "
-            "Use some of its episodes, or save it as Parquet."
         )
 
 

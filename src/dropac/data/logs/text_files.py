@@ -20,10 +20,11 @@ from xopen import xopen
 
 from dropac.data.logs.cells import Cells, Indices
 from dropac.data.logs.roles import ReadOptions
-from dropac.data.logs.table import Declared, FieldTable, Notes, Records, Table, check_size, check_text_size, list_item
+from dropac.data.logs.table import Declared, FieldTable, Notes, Records, Table, check_size, list_item
 from dropac.errors import InputError
 from dropac.inference.fields import column_name
 
+_MAX_TEXT_GIB = 32
 _HEAD_LINES = 50
 _READ_CHARACTERS = 2**16
 _CSV_BLOCK_CELLS = 2**19
@@ -36,7 +37,7 @@ _LIST = re.compile(r"(?s)^\s*(\[.*\]|\(.*,.*\))\s*$")
 _BETWEEN_ITEMS = r"[\[\](),\s]+"
 
 
-def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
+def _read_lines(path: Path, encoding: str | None) -> Iterator[str]:
     """Yields the lines of a text file, which may be compressed."""
     remedy = "Give its encoding, as in --encoding cp1252 or --encoding utf-16, or save it as UTF-8."
     try:
@@ -48,7 +49,11 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
             size = 0
             while lines := file.readlines(_READ_CHARACTERS):
                 size += sum(map(len, lines))
-                check_text_size(size)
+                if size > _MAX_TEXT_GIB * 2**30:
+                    raise InputError(
+                        f"The log is more than the limit of {_MAX_TEXT_GIB} GiB of text. "
+                        "Use some of its episodes, or save it as Parquet."
+                    )
                 yield from lines
     except UnicodeError as error:
         raise InputError(f"{path} is not {encoding or 'UTF-8'} text. {remedy}") from error
@@ -72,7 +77,7 @@ class CsvTable(Table):
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self._path = path
         self._options = options
-        head = list(islice(read_lines(path, options.encoding), _HEAD_LINES))
+        head = list(islice(_read_lines(path, options.encoding), _HEAD_LINES))
         self._separator, self._header, rows = _find_header(head, options.names_of("reward"))
         self._headings = [column_name(cell) or f"unnamed_{at}" for at, cell in enumerate(self._header.cells)]
         self.notes = Notes()
@@ -149,7 +154,7 @@ class CsvTable(Table):
     def _blocks(self, positions: list[int]) -> Iterator[tuple[pa.Table, Indices]]:
         """Yields the columns at these positions as text, a block of rows at a time, with each row's line number."""
         done = self._header.last_line
-        lines = islice(read_lines(self._path, self._options.encoding), done, None)
+        lines = islice(_read_lines(self._path, self._options.encoding), done, None)
         while block := list(islice(lines, _CSV_BLOCK_CELLS // len(self._headings) + 1)):
             if (table := self._parse_regular(block, positions)) is not None:
                 yield table, np.arange(len(block)) + done + 1
@@ -256,7 +261,7 @@ def _count(pattern: str, cells: list[str]) -> int:
 
 def json_table(path: Path, options: ReadOptions) -> Table:
     """Reads JSON Lines, or one array of the same objects."""
-    lines = read_lines(path, options.encoding)
+    lines = _read_lines(path, options.encoding)
     head = list(islice(lines, _HEAD_LINES))
     first = next(filter(str.strip, head), None)
     if first is None:
