@@ -1,3 +1,4 @@
+import io
 import json
 import pickle
 import subprocess
@@ -102,7 +103,12 @@ print(policy.predict([1, 0, 0.5])[0].shape, policy.predict([[1, 0, 0.5]], determ
 
 @pytest.mark.parametrize(
     ("observation", "message"),
-    [(np.zeros(4), "shape"), (np.zeros((2, 2, 3)), "shape"), (np.array([0, np.nan, 0]), r"observation\[1\] is nan")],
+    [
+        (np.zeros(4), "shape"),
+        (np.zeros((2, 2, 3)), "shape"),
+        (np.array([0, np.nan, 0]), r"observation\[1\] is nan"),
+        ((np.zeros(3), {}), "that reset returns"),
+    ],
 )
 def test_predict_refuses_a_bad_observation(observation, message):
     with pytest.raises(dropac.DropacError, match=message):
@@ -163,3 +169,9 @@ def test_a_stable_baselines_model_is_named(tmp_path):
         archive.writestr("policy.pth", "")
     with pytest.raises(dropac.DropacError, match=r"is a Stable-Baselines3 model.*warmup_policy"):
         dropac.load(tmp_path / "model")
+
+
+@pytest.mark.parametrize(("path", "message"), [(".", "is a folder"), (io.BytesIO(), "by its path")])
+def test_saving_needs_a_files_name(path, message):
+    with pytest.raises(dropac.DropacError, match=message):
+        dropac.load(FIXTURE).save(path)

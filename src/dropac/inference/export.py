@@ -3,13 +3,16 @@
 import math
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from dropac.errors import import_extra
 from dropac.inference.archive import write_atomically
 from dropac.inference.policy import Policy
+
+if TYPE_CHECKING:
+    from dropac.agents.agent import Agent
 
 # ONNX's own defaults are newer than onnxruntime reads.
 _OPSET, _IR_VERSION = 17, 8
@@ -59,13 +62,14 @@ class Graph:
         return self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
-def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> Path:
+def export_onnx(policy: "Policy | Agent", path: str | os.PathLike[str]) -> Path:
     """Writes the policy's deterministic action as an ONNX model, and returns the file's path.
 
     Args:
-        policy: An agent's `policy`, or what `dropac.load` returns.
+        policy: An agent, or a policy.
         path: The file to write. Each part of the observation is an input, and the output is `action`.
     """
+    policy = policy if isinstance(policy, Policy) else policy.policy
     graph, actions = Graph(), policy.spaces.actions
     inputs = input_ports(policy)
     x = policy.encoder.scaling_onnx(graph, _features(graph, policy, inputs))

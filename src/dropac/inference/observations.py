@@ -60,6 +60,8 @@ class Part:
                 observation = observation[key]
             numbers = np.asarray(observation, np.float64)
         except (LookupError, TypeError, ValueError) as error:
+            if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+                raise InputError("This is the (observation, info) that reset returns. Give its first item.") from None
             raise InputError(f"Cannot read {self.name} as its space describes it: {error!r}.") from error
         batch = numbers.shape[: numbers.ndim - len(self.shape)]
         if numbers.shape[len(batch) :] != self.shape or len(batch) > 1:
@@ -326,7 +328,4 @@ def _names(columns: Sequence[Column]) -> list[str]:
 
 
 def _wrong_shape(name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> InputError:
-    return InputError(
-        f"{name} has shape {shape}, but its space has shape {expected}. "
-        "Give one observation, or a batch of them along a first axis."
-    )
+    return InputError(f"{name} has shape {shape}. Its space asks for {expected}, with one more first axis in a batch.")

@@ -88,7 +88,11 @@ class Policy:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes one self-contained file, and returns its path. A name with no extension gets `.safetensors`."""
-        target = Path(path) if Path(path).suffix else Path(f"{Path(path)}{_SUFFIX}")
+        target = _as_path(path)
+        if target.name in ("", ".."):
+            raise InputError(f"{os.fspath(path)!r} is a folder. Give the name of the file to write.")
+        if not target.suffix:
+            target = target.with_suffix(_SUFFIX)
         write_archive(target, "policy", self.to_tree())
         return target
 
@@ -187,7 +191,7 @@ def load(path: str | os.PathLike[str], seed: int | None = None) -> Policy:
         path: A policy file, or a run folder that holds one policy.
         seed: Makes sampled actions repeat. Without it, they differ each time that the policy is loaded.
     """
-    with read_archive(find_policy_file(Path(path)), "policy") as tree:
+    with read_archive(find_policy_file(_as_path(path)), "policy") as tree:
         return replace(Policy.from_tree(tree), rng=np.random.default_rng(seed))
 
 
@@ -205,3 +209,9 @@ def find_policy_file(path: Path) -> Path:
     if not found:
         raise InputError(f"There is no policy at {path}. Give a {_SUFFIX} file, or a run folder.")
     return found[0]
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"A policy is saved and loaded by its path, and not through a {type(path).__name__}.")
+    return Path(path)
