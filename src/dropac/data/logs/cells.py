@@ -26,6 +26,8 @@ NEEDS_VALUE = "Fill it in, or leave out its episode."
 
 _TRUTH_WORDS = {"true": 1, "false": 0}
 _FLAGS = {**_TRUTH_WORDS, "1": 1, "0": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "t": 1, "f": 0}
+# Parsing copies the text, so a long column is parsed in parts.
+_PARSED_AT_ONCE = 2**16
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _PRINTED_OBJECT = re.compile(r"(tensor|array|np\.\w+|Decimal)\(.*\)|\[.*\]|\{.*\}|\([-+\d.e]+(, ?[-+\d.e]*)+\)")
 _FORMATTED_NUMBER = re.compile(
@@ -79,9 +81,8 @@ class Cells:
             return to_floats(self.values)
         elif self.is_stored_as_text:
             with suppress(pa.ArrowInvalid):
-                # A chunk at a time, so that the copies of the text stay small.
-                chunks = filter(len, self.values.chunks)
-                return np.concatenate([_parse_numbers(chunk, self.decimal) for chunk in chunks])
+                parts = (self.values[at : at + _PARSED_AT_ONCE] for at in range(0, len(self.values), _PARSED_AT_ONCE))
+                return np.concatenate([_parse_numbers(part, self.decimal) for part in parts])
         return self.text.map(self._parse_number)
 
     @cached_property
@@ -281,7 +282,7 @@ def to_floats(values: pa.ChunkedArray) -> Numbers:
     return np.concatenate([np.from_dlpack(chunk) for chunk in floats.chunks if len(chunk)])
 
 
-def _parse_numbers(text: pa.Array, decimal: str) -> Numbers:
+def _parse_numbers(text: pa.ChunkedArray, decimal: str) -> Numbers:
     """Parses plain numbers and empty cells, or raises `ArrowInvalid`."""
     text = pc.ascii_trim_whitespace(text)
     if decimal == ",":
@@ -290,4 +291,4 @@ def _parse_numbers(text: pa.Array, decimal: str) -> Numbers:
         text = pc.if_else(pc.equal(text, ""), "nan", text)
     # A cast that fails is slow for every bad cell, so a column of words should fail early.
     text[:100].cast(pa.float64())
-    return to_floats(pa.chunked_array([text]))
+    return to_floats(text)

@@ -185,7 +185,11 @@ class CsvTable(Table):
         except pa.ArrowInvalid:
             return None
         is_full = (pc.min(pc.binary_length(pc.ascii_trim_whitespace(cells))).as_py() for cells in table.itercolumns())
-        return table.slice(0, len(lines)) if len(table) == len(lines) + 1 and any(is_full) else None
+        if len(table) != len(lines) + 1 or not any(is_full):
+            return None
+        # The parser's buffers take a fifth more memory than these copies.
+        columns = [pa.concat_arrays(cells[:-1].chunks, pa.system_memory_pool()) for cells in table.columns]
+        return pa.table(columns, wanted)
 
     def _checked(self, row: _Row) -> _Row:
         count = len(row.cells)
