@@ -62,35 +62,41 @@ class RewardNoise(gym.Wrapper, ABC):
         """Returns the reward that the agent sees, given the clean `reward` and the next `observation`."""
 
 
-class GaussianNoise(RewardNoise):
+class _AddedNoise(RewardNoise):
+    def __init__(self, env: gym.Env, std: float) -> None:
+        super().__init__(env)
+        self.std: float = checked("The noise's standard deviation", std, NonNegative)
+
+
+class _OccasionalNoise(RewardNoise):
+    def __init__(self, env: gym.Env, probability: float) -> None:
+        super().__init__(env)
+        self.probability: float = checked("The noise's probability", probability, Fraction)
+
+
+class GaussianNoise(_AddedNoise):
     """Adds independent Gaussian noise with the standard deviation `std` and the given `mean`."""
 
     def __init__(self, env: gym.Env, std: float, mean: float = 0.0) -> None:
-        super().__init__(env)
-        self.std = _level(std)
+        super().__init__(env, std)
         self.mean = checked("The noise's mean", mean, Finite)
 
     def corrupt(self, reward: float, observation: Any) -> float:
         return reward + self.rng.normal(self.mean, self.std)
 
 
-class HeavyTailedNoise(RewardNoise):
+class HeavyTailedNoise(_AddedNoise):
     """Adds Student's t noise with three degrees of freedom, scaled to the standard deviation `std`."""
-
-    def __init__(self, env: gym.Env, std: float) -> None:
-        super().__init__(env)
-        self.std = _level(std)
 
     def corrupt(self, reward: float, observation: Any) -> float:
         return reward + self.std * self.rng.standard_t(3) / math.sqrt(3)
 
 
-class AutocorrelatedNoise(RewardNoise):
+class AutocorrelatedNoise(_AddedNoise):
     """Adds AR(1) noise with the standard deviation `std` and the `correlation` between steps, new in each episode."""
 
     def __init__(self, env: gym.Env, std: float, correlation: float = 0.9) -> None:
-        super().__init__(env)
-        self.std = _level(std)
+        super().__init__(env, std)
         self.correlation = checked("The noise's correlation", correlation, Fraction)
         self.current = 0.0
 
@@ -104,47 +110,34 @@ class AutocorrelatedNoise(RewardNoise):
         return reward + self.std * self.current
 
 
-class StateDependentNoise(RewardNoise):
+class StateDependentNoise(_AddedNoise):
     """Adds Gaussian noise of standard deviation `std` · (1 + sin x), x being the sum of the observation."""
-
-    def __init__(self, env: gym.Env, std: float) -> None:
-        super().__init__(env)
-        self.std = _level(std)
 
     def corrupt(self, reward: float, observation: Any) -> float:
         total = np.sum(gym.spaces.flatten(self.observation_space, observation))  # type: ignore[arg-type]
         return reward + self.std * (1 + np.sin(total)) * self.rng.normal()
 
 
-class UniformReplacement(RewardNoise):
+class UniformReplacement(_OccasionalNoise):
     """With the given `probability`, replaces the reward by a uniform draw between `low` and `high`."""
 
     def __init__(self, env: gym.Env, probability: float, low: float = -1.0, high: float = 1.0) -> None:
-        super().__init__(env)
-        self.probability = _probability(probability)
+        super().__init__(env, probability)
         self.low, self.high = sorted(checked("The noise's bound", bound, Finite) for bound in (low, high))
 
     def corrupt(self, reward: float, observation: Any) -> float:
         return self.rng.uniform(self.low, self.high) if self.rng.random() < self.probability else reward
 
 
-class SignFlip(RewardNoise):
+class SignFlip(_OccasionalNoise):
     """With the given `probability`, negates the reward."""
-
-    def __init__(self, env: gym.Env, probability: float) -> None:
-        super().__init__(env)
-        self.probability = _probability(probability)
 
     def corrupt(self, reward: float, observation: Any) -> float:
         return -reward if self.rng.random() < self.probability else reward
 
 
-class RewardDropout(RewardNoise):
+class RewardDropout(_OccasionalNoise):
     """With the given `probability`, gives 0 in place of the reward."""
-
-    def __init__(self, env: gym.Env, probability: float) -> None:
-        super().__init__(env)
-        self.probability = _probability(probability)
 
     def corrupt(self, reward: float, observation: Any) -> float:
         return 0.0 if self.rng.random() < self.probability else reward
@@ -209,11 +202,3 @@ def corrupted_rewards(log: "Log", noise: str, seed: int) -> np.ndarray:
             wrapper.reset(seed=None if row else seed)
         rewards[row] = wrapper.corrupt(log.rewards[row], observations[row])
     return rewards
-
-
-def _level(std: float) -> float:
-    return checked("The noise's standard deviation", std, NonNegative)
-
-
-def _probability(probability: float) -> float:
-    return checked("The noise's probability", probability, Fraction)
