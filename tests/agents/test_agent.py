@@ -46,6 +46,8 @@ def test_the_lines_of_a_stable_baselines3_user(tmp_path, capsys):
         ({"ent_coef": 0.2}, "initial_alpha"),
         ({"policy_kwargs": {"activation_fn": max}}, "hidden"),
         ({"learning_rate": lambda step: 1e-3 * 0.99**step}, "Optax"),
+        ({"learning_rate": lambda progress: -1}, "learning_rate must be 0 or more"),
+        ({"tensorboard_log": True}, "tensorboard_log must be the path"),
         ({"gama": 0.9}, "Did you mean 'gamma'"),
         ({"policy": "CnnPolicy"}, "no images"),
         ({"hidden": 64}, "hidden must be a list"),
@@ -156,6 +158,13 @@ def test_a_keyword_given_after_construction_takes_effect_or_is_refused(tmp_path)
     for message, attempt in refusals.items():
         with pytest.raises(dropac.DropacError, match=message):
             attempt()
+
+
+def test_a_loaded_agent_remembers_the_arguments_of_an_id_that_is_named_again(tmp_path):
+    path = dropac.SAC("probes:Probe", env_kwargs={"length": 7}, **TINY).save(tmp_path / "policy")
+    assert dropac.SAC.load(path, "probes:Probe").evaluate(1)["lengths"] == [7]
+    assert dropac.SAC.load(path, "probes:Probe", env_kwargs={}).evaluate(1)["lengths"] == [5]
+    assert dropac.SAC.load(path, "probes:counting").evaluate(1)["lengths"] == [5]
 
 
 def test_editors_know_every_keyword_and_help_describes_it():

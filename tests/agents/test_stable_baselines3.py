@@ -60,7 +60,8 @@ def test_keywords_keep_their_meaning(kind, keywords, settings):
 
 
 def test_gradient_steps_are_shared_among_the_environments_of_a_vector():
-    assert SAC(MlpPolicy, make_vec_env(PENDULUM, 4), gradient_steps=2).updates_per_step == 0.5
+    model = SAC(MlpPolicy, make_vec_env(PENDULUM, 4), gradient_steps=2)
+    assert (model.n_envs, model.updates_per_step) == (4, 0.5)
 
 
 @pytest.mark.parametrize(
@@ -213,6 +214,12 @@ def test_returns_under_vec_normalize_are_the_tasks_own_and_evaluation_gets_its_s
     assert SAC.load(model.save("model"), env).num_timesteps == 10
     with pytest.raises(dropac.DropacError, match=r"VecNormalize\.load"):
         SAC.load("model", normalised())
+    with pytest.raises(dropac.DropacError, match=r"VecNormalize\.load"):
+        model.set_env(normalised())
+    for use_plain in (model.set_env, lambda env: SAC.load("model", env), lambda env: dropac.collect("model", env, 1)):
+        with pytest.raises(dropac.DropacError, match="trained behind VecNormalize"):
+            use_plain(counting())
+    assert model.get_env() is env
 
 
 def test_a_run_under_vec_normalize_resumes_exactly():

@@ -7,6 +7,7 @@ import sys
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, vector
 from probes import TINY, Probe, counting
@@ -45,6 +46,17 @@ def test_the_last_observation_survives_a_reset_in_the_same_step(wrap):
     assert env.envs == [inner]
 
 
+def test_a_vector_of_nested_observations_is_split_by_environment():
+    space = spaces.Dict(a=spaces.Tuple([spaces.Discrete(9), spaces.Discrete(9)]), b=spaces.Discrete(9))
+
+    def making(first):
+        return lambda: Probe(observe=lambda env: {"a": (first, env.age), "b": first + 1}, observation_space=space)
+
+    with opened(SyncVectorEnv([making(3), making(6)]), {}, None) as stepper:
+        play(stepper, 2)
+    assert stepper.observations == [{"a": (3, 2), "b": 4}, {"a": (6, 2), "b": 7}]
+
+
 def test_faults_in_workers_are_named():
     env = AsyncVectorEnv([reusing_its_array], **WORKERS)
     with opened(env, {}, None) as stepper:
@@ -60,7 +72,7 @@ def test_faults_in_workers_are_named():
 def test_workers_that_copy_are_accepted_and_searched_for_normalisers():
     env = AsyncVectorEnv([lambda: NormalizeObservation(counting(2))], **WORKERS)
     with opened(env, {}, None) as stepper:
-        assert len(play(stepper, 10)) == 10
+        assert len(play(stepper, 10)) == 10 and stepper.spaces.observations.normalised
     with pytest.raises(dropac.DropacError, match="statistics"), opened_for_evaluation(env, {}, None, None):
         pass
     env.close()
@@ -77,8 +89,8 @@ def test_evaluation_normalises_as_training_does_and_changes_no_statistics():
         with opened_for_evaluation(given, {}, None, None, training) as evaluation:
             shown = play(evaluation, 5)[-1].next_values
         plain = opened_for_evaluation("Pendulum-v1", {}, None, None, training)
-        with pytest.raises(dropac.DropacError, match="Wrap both"), plain:
-            pass
+        with pytest.raises(dropac.DropacError, match="Wrap both"), plain as stepper:
+            stepper.serve(training.spaces)
     raw = given.unwrapped._get_obs()
     assert shown == pytest.approx((raw - statistics.mean) / np.sqrt(statistics.var + 1e-8), rel=1e-5)
     assert given.update_running_mean and training.envs[0].obs_rms.count == statistics.count

@@ -20,7 +20,7 @@ from dropac.checks import Count, Whole, checked
 from dropac.config import Config, Options
 from dropac.data.replay import Replay, RowLayout
 from dropac.envs import wrappers
-from dropac.envs.source import EnvSource, stored_id
+from dropac.envs.source import EnvSource, is_instance, stored_id
 from dropac.envs.stepping import Observation, Stepper
 from dropac.envs.wrappers import AnyEnv
 from dropac.errors import InputError
@@ -217,11 +217,13 @@ class Agent:
 
     def set_env(self, env: EnvSource) -> None:
         """Learns in `env` from now on. The buffer is kept, and with it any log."""
-        if self._run is not None:
-            self._run.switch_to(env)
-        else:
+        if self._run is None:
             self._arguments.objects = self._arguments.objects._replace(env=env)
             self._start()
+            return
+        if is_instance(env) and self._current_policy().steps:
+            wrappers.require_statistics(env)
+        self._run.switch_to(env)
 
     def get_env(self) -> AnyEnv | None:
         """Returns the training environment, or None while none is open.
@@ -307,6 +309,8 @@ class Agent:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> object:
+            if name == "n_envs" and self._stepper:
+                return self._stepper.count
             if name in SETTINGS:
                 return getattr(self.config, name)
             if name in ("observation_space", "action_space") and self._stepper:
@@ -351,7 +355,7 @@ class Agent:
                 wrappers.require_statistics(run.envs.open().envs[0])
             self._hand_over_buffer(run)
         if self._arguments.out is not None:
-            run.record_into(Path(self._arguments.out))
+            run.record_into(self._arguments.out)
         self._run = run
         return run
 

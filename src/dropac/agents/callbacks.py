@@ -55,7 +55,7 @@ def watching(callback: Callback, run: Run, goal: int, rollout: Rollout, variable
     if isinstance(callback, StableBaselinesCallback):
         callback.init_callback(variables["self"])
         callback.on_training_start(dict(variables), {})
-        yield _at_every_step(_Rollouts(callback, run, goal, rollout).on_step, run, variables)
+        yield _at_every_step(_with_rollout_hooks(callback, run, goal, rollout), run, variables)
         callback.on_training_end()
     elif _count_required_arguments(callback) == 2:
         yield _at_every_step(callback, run, variables)
@@ -63,34 +63,31 @@ def watching(callback: Callback, run: Run, goal: int, rollout: Rollout, variable
         yield _for_every_record(callback)
 
 
-class _Rollouts:
-    """Calls a Stable-Baselines3 callback at each step, and its rollout hooks around each `rollout`."""
+def _with_rollout_hooks(
+    callback: StableBaselinesCallback, run: Run, goal: int, rollout: Rollout
+) -> Callable[[Variables, Variables], bool]:
+    """Returns a function that calls `callback` for one step, and its rollout hooks around each `rollout`."""
+    on_start = getattr(callback, "on_rollout_start", lambda: None)
+    on_end = getattr(callback, "on_rollout_end", lambda: None)
+    progress = 0
 
-    def __init__(self, callback: StableBaselinesCallback, run: Run, goal: int, rollout: Rollout) -> None:
-        self.callback = callback
-        self.run = run
-        self.goal = goal
-        self.rollout = rollout
-        self._start_rollout()
-
-    def on_step(self, variables: Variables, _globals: Variables) -> bool:
-        self.callback.update_locals(variables)
-        if _says_stop(self.callback.on_step()):
+    def on_step(variables: Variables, _globals: Variables) -> bool:
+        nonlocal progress
+        callback.update_locals(variables)
+        if _says_stop(callback.on_step()):
             return False
-        self.progress += 1 if self.rollout.unit == "step" else int(variables["dones"].sum())
-        if self.progress >= self.rollout.length or self.run.steps >= self.goal:
-            self._call_hook("on_rollout_end")
-            self._start_rollout()
+        progress += 1 if rollout.unit == "step" else int(variables["dones"].sum())
+        if run.steps >= goal:
+            on_end()
+        elif progress >= rollout.length:
+            progress = 0
+            on_end()
+            on_start()
         return True
 
-    def _start_rollout(self) -> None:
-        self.progress = 0
-        if self.run.steps < self.goal:
-            self._call_hook("on_rollout_start")
-
-    def _call_hook(self, name: str) -> None:
-        if hook := getattr(self.callback, name, None):
-            hook()
+    if run.steps < goal:
+        on_start()
+    return on_step
 
 
 def _for_every_record(callback: Callable[..., object]) -> Watcher:

@@ -3,8 +3,10 @@
 import inspect
 import os
 import random
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -87,18 +89,20 @@ class Arguments:
 
     settings: _Values
     objects: UserObjects
-    out: FilePath | None = None
-    verbose: int = 0
-    tensorboard_log: FilePath | None = None
-    stats_window_size: int = 100
-    rollout: Rollout = field(default_factory=Rollout)
-    progress_schedule: ProgressSchedule | None = None
+    out: Path | None
+    verbose: int
+    tensorboard_log: Path | None
+    stats_window_size: int
+    rollout: Rollout
+    progress_schedule: ProgressSchedule | None
 
     def options(self, saved: Policy | None) -> Options:
         """Returns the settings of a new run: the user's, on top of those of the policy `saved`."""
         if saved is None:
             return self.settings
-        changes = {**({} if self.objects.env is None else _NEW_ENVIRONMENT), **self.settings}
+        changes = self.settings
+        if self.objects.env is not None:
+            changes = {"env_kwargs": saved.env_kwargs_for(self.objects.env), "n_envs": 1, "noise": None} | changes
         return saved.config.reloaded_with(changes, saved.spaces.actions.discrete)
 
     def new_run(self, saved: Policy | None, log: "Log | None") -> Run:
@@ -125,29 +129,24 @@ class Arguments:
             raise InputError(f"warmup_policy has no effect, because {agent} acts with its own policy. Leave it out.")
 
 
-class _NoEquivalent(NamedTuple):
-    accepted: tuple[object, ...]
-    """The values that ask for what dropac does anyway."""
-    remedy: str
-
-
 _ONE_BUFFER = "dropac has one kind of buffer, whose size is buffer_size."
 _NO_SDE = "dropac has no state-dependent exploration. To explore more, raise target_entropy."
 _NO_EPSILON = "EnergyAC explores by sampling from its policy. To explore more, raise target_entropy."
-_NO_EQUIVALENT = {
-    "replay_buffer_class": _NoEquivalent((None,), _ONE_BUFFER),
-    "replay_buffer_kwargs": _NoEquivalent((None, {}), _ONE_BUFFER),
-    "optimize_memory_usage": _NoEquivalent((False,), _ONE_BUFFER),
-    "use_sde": _NoEquivalent((False,), _NO_SDE),
-    "sde_sample_freq": _NoEquivalent((-1,), _NO_SDE),
-    "use_sde_at_warmup": _NoEquivalent((False,), "Use warmup_policy."),
-    "exploration_fraction": _NoEquivalent((), _NO_EPSILON),
-    "exploration_initial_eps": _NoEquivalent((), _NO_EPSILON),
-    "exploration_final_eps": _NoEquivalent((), _NO_EPSILON),
-    "print_system_info": _NoEquivalent((False,), "Leave it out."),
-    "force_reset": _NoEquivalent((True,), "A loaded agent always starts a new episode."),
-    "max_grad_norm": _NoEquivalent((), "dropac scales rewards, and does not clip gradients. Leave it out."),
+_NO_EQUIVALENT: dict[str, tuple[tuple[object, ...], str]] = {
+    "replay_buffer_class": ((None,), _ONE_BUFFER),
+    "replay_buffer_kwargs": ((None, {}), _ONE_BUFFER),
+    "optimize_memory_usage": ((False,), _ONE_BUFFER),
+    "use_sde": ((False,), _NO_SDE),
+    "sde_sample_freq": ((-1,), _NO_SDE),
+    "use_sde_at_warmup": ((False,), "Use warmup_policy."),
+    "exploration_fraction": ((), _NO_EPSILON),
+    "exploration_initial_eps": ((), _NO_EPSILON),
+    "exploration_final_eps": ((), _NO_EPSILON),
+    "print_system_info": ((False,), "Leave it out."),
+    "force_reset": ((True,), "A loaded agent always starts a new episode."),
+    "max_grad_norm": ((), "dropac scales rewards, and does not clip gradients. Leave it out."),
 }
+"""For each keyword: the values that ask for what dropac does anyway, and the remedy for any other."""
 _ACCEPTED_POLICY_KWARGS = {
     "activation_fn": "ReLU",
     "optimizer_class": "Adam",
@@ -158,8 +157,6 @@ _ACCEPTED_POLICY_KWARGS = {
 """Entries of `policy_kwargs` at the value, or the name of the class, that matches what dropac does."""
 _POLICY_NAMES = ("MlpPolicy", "MultiInputPolicy", "SACPolicy", "TD3Policy", "DQNPolicy")
 _SCHEDULE_POINTS = 1001
-_NEW_ENVIRONMENT: Options = {"env_kwargs": {}, "n_envs": 1, "noise": None}
-"""How a saved policy's run made and corrupted its environment says nothing about another environment."""
 
 
 def draw_seed() -> int:
@@ -186,14 +183,22 @@ def sort_keywords(keywords: Mapping[str, Any], algo: Algo, env: EnvSource | None
     values = _without_defaults(keywords)
     if values.setdefault("algo", algo) != algo:
         raise InputError("The agent's class chooses the algorithm. Leave algo= out.")
-    arguments = Arguments(values, UserObjects(env))
-    _take_agent_options(arguments)
-    _take_objects(arguments)
-    _translate_update_ratio(arguments, env)
-    _translate_target_interval(arguments)
+    rollout = _translate_update_ratio(values, env)
+    _translate_target_interval(values, rollout)
     for translate in (_translate_n_steps, _translate_action_noise, _translate_ent_coef, _translate_policy_kwargs):
         translate(values)
-    return arguments
+    schedule, progress_schedule = _take_schedules(values)
+    verbose = values.pop("verbose", 0)
+    return Arguments(
+        objects=_take_objects(values, env, schedule),
+        out=_take_folder(values, "out"),
+        verbose=int(verbose) if isinstance(verbose, bool) else checked("verbose", verbose, Whole),
+        tensorboard_log=_take_folder(values, "tensorboard_log"),
+        stats_window_size=checked("stats_window_size", values.pop("stats_window_size", 100), Count),
+        rollout=rollout,
+        progress_schedule=progress_schedule,
+        settings=values,
+    )
 
 
 def update_schedule(schedule: ProgressSchedule, loop: Loop, goal: int, step_offset: int) -> optax.Schedule:
@@ -224,43 +229,41 @@ def _without_defaults(keywords: Mapping[str, Any]) -> _Values:
     return values
 
 
-def _take_agent_options(arguments: Arguments) -> None:
-    values = arguments.settings
-    arguments.out = values.pop("out", None)
-    arguments.tensorboard_log = values.pop("tensorboard_log", None)
-    verbose = values.pop("verbose", 0)
-    arguments.verbose = int(verbose) if isinstance(verbose, bool) else checked("verbose", verbose, Whole)
-    arguments.stats_window_size = checked("stats_window_size", values.pop("stats_window_size", 100), Count)
+def _take_folder(values: _Values, name: str) -> Path | None:
+    folder = values.pop(name, None)
+    if not isinstance(folder, str | os.PathLike | None):
+        raise InputError(f"{name} must be the path of a folder, not {folder!r}.")
+    return None if folder is None else Path(folder)
 
 
-def _take_objects(arguments: Arguments) -> None:
+def _take_objects(values: _Values, env: EnvSource, schedule: optax.Schedule | None) -> UserObjects:
     """Moves the user's Python objects out of the settings, which must fit in a file."""
-    values = arguments.settings
-    objects = {name: values.pop(name, None) for name in ("eval_env", "warmup_policy")}
-    if not (objects["warmup_policy"] is None or callable(objects["warmup_policy"])):
+    warmup_policy = values.pop("warmup_policy", None)
+    if not (warmup_policy is None or callable(warmup_policy)):
         raise InputError("warmup_policy must be a function from one observation to one action.")
+    target = None
     if isinstance(values.get("target"), CriticTarget):
-        objects["target"] = values["target"]
+        target = values["target"]
         values["target"] = "custom"
-    if callable(values.get("learning_rate")):
-        schedule = values.pop("learning_rate")
-        _set(values, "schedule", "custom", "A function as learning_rate")
-        if not getattr(schedule, "__module__", "").startswith("optax"):
-            arguments.progress_schedule = _checked_progress_schedule(schedule)
-            # `learn` replaces this, once it knows the number of steps.
-            schedule = optax.constant_schedule(float(schedule(1.0)))
-        objects["schedule"] = schedule
-    arguments.objects = arguments.objects._replace(**objects)
+    return UserObjects(env, values.pop("eval_env", None), target, schedule, warmup_policy)
 
 
-def _checked_progress_schedule(schedule: ProgressSchedule) -> ProgressSchedule:
+def _take_schedules(values: _Values) -> tuple[optax.Schedule | None, ProgressSchedule | None]:
+    """Returns a function given as `learning_rate`: in Optax's form, and in Stable-Baselines3's if it came so."""
+    if not callable(values.get("learning_rate")):
+        return None, None
+    schedule = values.pop("learning_rate")
+    _set(values, "schedule", "custom", "A function as learning_rate")
+    if getattr(schedule, "__module__", "").startswith("optax"):
+        return schedule, None
     argument = next(iter(inspect.signature(schedule).parameters), "")
     if any(word in argument for word in ("step", "count", "update")):
         raise InputError(
             f"A function as learning_rate gets the share of training that is left, from 1 to 0, and not {argument!r}. "
             "To count updates, give an Optax schedule; wrap your own in optax.join_schedules([function], [])."
         )
-    return schedule
+    # `learn` replaces the constant, once it knows the number of steps.
+    return optax.constant_schedule(checked("learning_rate", float(schedule(1.0)), NonNegative)), schedule
 
 
 def _set(values: _Values, name: str, value: object, origin: str) -> None:
@@ -268,15 +271,13 @@ def _set(values: _Values, name: str, value: object, origin: str) -> None:
         raise InputError(f"{origin} means {name}={value!r}, but {name}={values[name]!r} is given too. Give only one.")
 
 
-def _translate_update_ratio(arguments: Arguments, env: EnvSource | None) -> None:
+def _translate_update_ratio(values: _Values, env: EnvSource) -> Rollout:
     """Stable-Baselines3 makes `gradient_steps` updates after `train_freq` steps of all its environments."""
-    values = arguments.settings
     if not values.keys() & {"train_freq", "gradient_steps"}:
-        return
+        return Rollout()
     frequency = values.pop("train_freq", 4 if values["algo"] == "energy" else 1)
     length, unit = frequency if isinstance(frequency, tuple | list) else (frequency, "step")
     rollout = Rollout(checked("train_freq", length, Count), checked("train_freq", unit, Literal["step", "episode"]))
-    arguments.rollout = rollout
     updates = values.pop("gradient_steps", 1)
     if updates == -1:
         ratio = 1.0
@@ -286,18 +287,18 @@ def _translate_update_ratio(arguments: Arguments, env: EnvSource | None) -> None
     else:
         raise InputError("A train_freq in episodes needs gradient_steps=-1. For another pace, use updates_per_step.")
     _set(values, "updates_per_step", ratio, "train_freq with gradient_steps")
+    return rollout
 
 
-def _translate_target_interval(arguments: Arguments) -> None:
+def _translate_target_interval(values: _Values, rollout: Rollout) -> None:
     """One move of the target networks in every k updates lags as much as a move k times smaller in each."""
-    values = arguments.settings
     interval = checked("target_update_interval", values.pop("target_update_interval", 1), Count)
     if interval == 1:
         return
     tau = 0.005
     if values["algo"] == "energy":
         # DQN counts environment steps, copies the whole network, and makes no update during a rollout.
-        interval = max(interval, arguments.rollout.length) * values.get("updates_per_step", 1)
+        interval = max(interval, rollout.length) * values.get("updates_per_step", 1)
         tau = 1.0
     values["tau"] = checked("tau", values.get("tau", tau), Positive) / max(interval, 1)
 
@@ -333,18 +334,14 @@ def _translate_action_noise(values: _Values) -> None:
 
 def _translate_ent_coef(values: _Values) -> None:
     ent_coef = values.pop("ent_coef", "auto")
-    mode, _, start = str(ent_coef).partition("_")
-    try:
-        initial_alpha = float(start) if start else None
-    except ValueError:
-        mode = ""
-    if mode != "auto":
+    match = re.fullmatch(r"auto(?:_((?:\d+\.?|\.\d)\d*(?:e-?\d+)?))?", str(ent_coef))
+    if match is None:
         raise InputError(
             f"ent_coef={ent_coef!r} has no equivalent: the entropy weight is always tuned. "
             "Write 'auto' or 'auto_0.1', or use initial_alpha and target_entropy."
         )
-    if initial_alpha is not None:
-        _set(values, "initial_alpha", initial_alpha, "ent_coef")
+    if match[1]:
+        _set(values, "initial_alpha", float(match[1]), "ent_coef")
 
 
 def _translate_policy_kwargs(values: _Values) -> None:

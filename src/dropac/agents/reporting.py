@@ -69,7 +69,9 @@ class Logger:
         if self.verbose and (shown := self._values_for("stdout")):
             self.info("  ".join(f"{key} {value:.6g}" for key, value in shown.items()))
         if self.write_events is not None:
-            self.write_events([_as_record(key, value, step) for key, value in self._values_for("tensorboard").items()])
+            for key, value in self._values_for("tensorboard").items():
+                kind, _, name = key.rpartition("/")
+                self.write_events([{"kind": kind or "callback", name: value, "step": step}])
         self._unshown.clear()
         self._counts.clear()
 
@@ -253,8 +255,3 @@ def _numbered_folder(stem: Path, continue_latest: bool) -> Path:
         with suppress(FileExistsError):
             Path(f"{stem}_{number}").mkdir()
             return Path(f"{stem}_{number}")
-
-
-def _as_record(key: str, value: float, step: int) -> Record:
-    kind, _, name = key.rpartition("/")
-    return {"kind": kind or "callback", name: value, "step": step}

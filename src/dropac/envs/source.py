@@ -132,7 +132,10 @@ def _make(env: EnvSource, env_kwargs: Mapping[str, object]) -> AnyEnv:
         elif callable(env) and not is_instance(env):
             instance = env(**env_kwargs)
     if not is_instance(instance):
-        raise InputError(f"Expected a Gymnasium id, an environment or a function that makes one, but got {instance!r}.")
+        raise InputError(
+            f"Expected a Gymnasium id, an environment or a function that makes one, but got {instance!r}. "
+            "An environment must derive from gymnasium.Env; Shimmy wraps those of the old Gym library."
+        )
     return instance
 
 

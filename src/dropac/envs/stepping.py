@@ -3,8 +3,7 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -65,6 +64,7 @@ class Stepper(ABC):
         self.observation_space = observation_space
         self.action_space = action_space
         self.own_spaces = describe(observation_space, action_space)
+        self.own_spaces.observations.normalised = wrappers.normalises_observations(envs[0])
         self.continue_episodes: bool | None = None
         """The user's choice for `can_continue`. True takes their word that the environments hide no change."""
         self._paused_at: list[int] | None = None
@@ -72,6 +72,11 @@ class Stepper(ABC):
 
     def serve(self, spaces: Spaces) -> None:
         """Gives values and takes actions as a policy with these spaces does. Refuses one that cannot act here."""
+        if spaces.observations.normalised and not self.own_spaces.observations.normalised:
+            raise InputError(
+                "The policy was trained behind VecNormalize or NormalizeObservation, and this environment has neither. "
+                "Wrap both in the same way, or neither: dropac normalises observations itself."
+            )
         self.spaces = spaces.acting_in(self.own_spaces)
         self._read = spaces.observations.reader_of(self.own_spaces.observations)
 
@@ -126,7 +131,7 @@ class Stepper(ABC):
     def _transition(
         self, observation: Observation, reward: object, terminated: object, truncated: object, info: Info | None
     ) -> Transition:
-        paid = as_reward(reward)
+        paid = reward if type(reward) is float else as_reward(reward)
         info = info or {}
         clean = _clean_reward(info[CLEAN_REWARD]) if CLEAN_REWARD in info else info.get(_ORIGINAL_REWARD, paid)
         return Transition(self._encode(observation), paid, clean, bool(terminated), bool(truncated), info)
@@ -148,8 +153,9 @@ class PlainStepper(Stepper):
         transitions = []
         observations = []
         values = []
+        discrete = self.spaces.actions.discrete
         for index, env in enumerate(self.envs):
-            result = env.step(actions[index] if self.spaces.actions.discrete else actions[index, ...])
+            result = env.step(actions[index] if discrete else actions[index, ...])
             if len(result) != 5:
                 raise InputError(
                     "The environment's step must return (observation, reward, terminated, truncated, info)."
@@ -160,7 +166,8 @@ class PlainStepper(Stepper):
             observations.append(env.reset()[0] if ended else result[0])
             values.append(self._encode(observations[-1]) if ended else transition.next_values)
         self.observations = observations
-        self.values = np.array(values)
+        # A view costs a third of a copy.
+        self.values = values[0][None] if self.count == 1 else np.array(values)
         return transitions
 
 
@@ -180,8 +187,7 @@ class _BatchStepper(Stepper):
     def _step_batch(self, actions: np.ndarray) -> tuple[Any, ...]:
         self.last_actions = actions
         if not self._copying:
-            with self._naming_dead_workers():
-                return self.env.step(actions)
+            return self._call(self.env.step, actions)
         # A vector that resets in the same step keeps the last observation without copying it.
         own_envs = self._core.envs
         self._core.envs = self._copying
@@ -190,10 +196,10 @@ class _BatchStepper(Stepper):
         finally:
             self._core.envs = own_envs
 
-    @contextmanager
-    def _naming_dead_workers(self) -> Iterator[None]:
+    def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Calls a function that uses the environments, and explains the error that a dead worker causes."""
         try:
-            yield
+            return function(*arguments)
         except (EOFError, ConnectionError) as error:
             if not self._uses_workers:
                 raise
@@ -203,10 +209,16 @@ class _BatchStepper(Stepper):
                 "DummyVecEnv."
             ) from error
 
+    def _values_after(self, transition: Transition | None, observation: Observation) -> np.ndarray:
+        if transition is None or transition.terminated or transition.truncated:
+            return self._encode(observation)
+        return transition.next_values
+
     def _advance(self, observations: list[Observation], transitions: Sequence[Transition | None]) -> None:
         """Shows the new observations. Refuses workers in which a reset overwrites an episode's last observation."""
         before = self.values
-        self.show(observations)
+        self.observations = observations
+        self.values = np.array([*map(self._values_after, transitions, observations)])
         if self._suspect_endings is None:
             return
         # Workers send copies, so only the values can show it. No value is bootstrapped from a terminated episode.
@@ -235,16 +247,17 @@ class VectorStepper(_BatchStepper):
         self.resetting = np.zeros(self.count, bool)
         """Which environments will spend the next step on a reset."""
         if self.mode is not AutoresetMode.SAME_STEP:
+            # Nothing is reset during the step, so nothing can be overwritten.
+            self._copying = []
             self._suspect_endings = None
 
     def reset(self, seed: int) -> None:
         self.resetting = np.zeros(self.count, bool)
-        with self._naming_dead_workers():
-            self.show(_unbatch(_first_observation(self.env, seed), self.count))
+        self.show(_unbatch(self._call(_first_observation, self.env, seed)))
 
     def step(self, actions: np.ndarray) -> Sequence[Transition | None]:
         batch, rewards, terminated, truncated, infos = self._step_batch(actions)
-        observations = _unbatch(batch, self.count)
+        observations = _unbatch(batch)
         ended = np.logical_or(terminated, truncated)
         transitions: list[Transition | None] = []
         for i, observation in enumerate(observations):
@@ -257,7 +270,7 @@ class VectorStepper(_BatchStepper):
         if self.mode is AutoresetMode.NEXT_STEP:
             self.resetting = ended
         elif self.mode is AutoresetMode.DISABLED and ended.any():
-            observations = _unbatch(self.env.reset(options={"reset_mask": ended})[0], self.count)
+            observations = _unbatch(self.env.reset(options={"reset_mask": ended})[0])
         self._advance(observations, transitions)
         return transitions
 
@@ -271,12 +284,11 @@ class StableBaselinesStepper(_BatchStepper):
 
     def reset(self, seed: int) -> None:
         self.env.seed(seed)
-        with self._naming_dead_workers():
-            self.show(_unbatch(self.env.reset(), self.count))
+        self.show(_unbatch(self._call(self.env.reset)))
 
     def step(self, actions: np.ndarray) -> Sequence[Transition | None]:
         batch, rewards, dones, infos = self._step_batch(actions)
-        observations = _unbatch(batch, self.count)
+        observations = _unbatch(batch)
         if self._normaliser is not None:
             originals = self._normaliser.get_original_reward().tolist()
             infos = [info | {_ORIGINAL_REWARD: reward} for info, reward in zip(infos, originals, strict=True)]
@@ -311,13 +323,11 @@ def _clean_reward(value: object) -> float:
     return math.nan
 
 
-def _unbatch(batch: Observation, count: int) -> list[Observation]:
-    def item(node: Observation, index: int) -> Observation:
-        if isinstance(node, dict):
-            return {key: item(child, index) for key, child in node.items()}
-        return tuple(item(child, index) for child in node) if isinstance(node, tuple) else node[index]
-
-    return [item(batch, index) for index in range(count)]
+def _unbatch(batch: Observation) -> list[Observation]:
+    """Returns each environment's observation."""
+    if isinstance(batch, dict):
+        return [dict(zip(batch, parts, strict=True)) for parts in _unbatch(tuple(batch.values()))]
+    return list(zip(*map(_unbatch, batch), strict=True)) if isinstance(batch, tuple) else list(batch)
 
 
 def _info_of(infos: Info, index: int) -> Info:

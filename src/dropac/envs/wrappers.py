@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -64,6 +64,11 @@ def refuse_normalised_rewards(env: AnyEnv) -> None:
         )
 
 
+def normalises_observations(env: AnyEnv) -> bool:
+    """Returns whether `env` has a `NormalizeObservation` or `VecNormalize` that changes its observations."""
+    return bool(_normalisers(env)) or _workers_have(env, "obs_rms")
+
+
 def require_statistics(env: AnyEnv) -> None:
     """Refuses an environment whose observation normaliser is new, as a trained policy cannot act behind one."""
     if any(map(_has_seen_nothing, _normalisers(env))) or _workers_have(env, "obs_rms"):
@@ -79,24 +84,16 @@ def frozen_statistics(env: AnyEnv, training_env: AnyEnv | None) -> Iterator[None
     """Makes `env` normalise observations as `training_env` does now, and keeps its statistics from changing."""
     normalisers = _normalisers(env)
     trained = [] if training_env is None else _normalisers(training_env)
-    if trained and not normalisers:
-        raise InputError(
-            f"The training environment has {type(trained[0]).__name__}, and the evaluation environment has not. "
-            "Wrap both in the same way, or neither: dropac normalises observations itself."
-        )
     if not trained:
         require_statistics(env)
-    switches = [(layer, "training" if is_vec_env(layer) else "update_running_mean") for layer in normalisers]
-    positions = [getattr(layer, name) for layer, name in switches]
-    for layer, name in switches:
-        setattr(layer, name, False)
     for layer, source in zip(normalisers, itertools.cycle(trained)):
         layer.obs_rms = copy.deepcopy(source.obs_rms)
-    try:
+    with ExitStack() as stack:
+        for layer in normalisers:
+            switch = "training" if is_vec_env(layer) else "update_running_mean"
+            stack.callback(setattr, layer, switch, getattr(layer, switch))
+            setattr(layer, switch, False)
         yield
-    finally:
-        for (layer, name), position in zip(switches, positions, strict=True):
-            setattr(layer, name, position)
 
 
 class CopyLastObservation(gym.Wrapper[Any, Any, Any, Any]):
@@ -110,7 +107,6 @@ class CopyLastObservation(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def _normalisers(env: AnyEnv) -> list[AnyEnv]:
-    """Returns the `NormalizeObservation` and `VecNormalize` wrappers that change the observations of `env`."""
     found = [layer for layer in layers(env) if isinstance(layer, NormalizeObservation | vector.NormalizeObservation)]
     vec_normalize = find_vec_normalize(env)
     return [vec_normalize, *found] if vec_normalize is not None and vec_normalize.norm_obs else found

@@ -82,6 +82,8 @@ class ObservationLayout:
 
     It is None until `centre_on` has seen data, and never changes afterwards.
     """
+    normalised: bool = False
+    """Whether a wrapper normalises the observations. A policy that was trained so cannot act without one."""
 
     @cached_property
     def columns(self) -> tuple[Column, ...]:
@@ -203,12 +205,14 @@ class ObservationLayout:
 
     def to_tree(self) -> dict[str, Any]:
         parts = [(part.path, part.shape, part.ranges, part.precise) for part in self.parts]
-        return {"parts": parts, "schema": self.schema and self.schema.to_json(), "origin": self.origin}
+        schema = self.schema and self.schema.to_json()
+        return {"parts": parts, "schema": schema, "origin": self.origin, "normalised": self.normalised}
 
     @classmethod
     def from_tree(cls, tree: dict[str, Any]) -> "ObservationLayout":
         parts = tuple(Part(*part) for part in tree["parts"])
-        return cls(parts, tree["schema"] and LogSchema.from_json(tree["schema"]), tree["origin"])
+        schema = tree["schema"] and LogSchema.from_json(tree["schema"])
+        return cls(parts, schema, tree["origin"], tree.get("normalised", False))
 
     def __str__(self) -> str:
         if self.schema is None:
