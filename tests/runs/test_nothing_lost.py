@@ -149,7 +149,7 @@ def test_records_after_the_checkpoint_are_set_aside(run, cli):
     run.checkpoint.write_bytes(early)
     cli("resume run --steps 400")
     assert run.metrics.read_bytes() == before
-    assert before + (run.path / "set-aside/metrics.jsonl.1").read_bytes() == longer
+    assert before + (run.path / "set-aside/metrics.jsonl.old").read_bytes() == longer
 
 
 def test_windows_line_ends_in_the_history_change_nothing(run, cli):
@@ -172,7 +172,7 @@ def test_a_cut_file_is_set_aside_and_written_again(run, name):
     os.truncate(run.path / name, 100)
     with pytest.warns(UserWarning, match=name):
         dropac.resume("run").learn(10)
-    assert (run.path / f"set-aside/{name}.1").stat().st_size == 100
+    assert (run.path / f"set-aside/{name}.old").stat().st_size == 100
     assert (dropac.load(run.best).config.seed, dropac.load(run.policy).steps, run.manifest().steps) == (0, 410, 410)
 
 
@@ -188,7 +188,7 @@ def test_another_seeds_best_policy_is_set_aside(run, finished):
     shutil.copy(finished / "seed-1/best.safetensors", run.path)
     with pytest.warns(UserWarning, match="another seed"):
         dropac.resume("run").learn(10)
-    assert [dropac.load(path).config.seed for path in (run.best, run.path / "set-aside/best.safetensors.1")] == [0, 1]
+    assert [dropac.load(path).config.seed for path in (run.best, run.path / "set-aside/best.safetensors.old")] == [0, 1]
 
 
 @pytest.mark.parametrize("name", ["checkpoint.safetensors", "config.json", "metrics.jsonl"])
@@ -266,7 +266,7 @@ def test_a_best_policy_that_later_scores_cannot_be_compared_with_is_set_aside(ru
     """Longer episodes of Pendulum always score lower."""
     earlier = run.best.read_bytes()
     dropac.resume("run", eval_time_limit=200).learn(10)
-    assert dropac.load(run.best).steps == 410 and (run.path / "set-aside/best.safetensors.1").read_bytes() == earlier
+    assert dropac.load(run.best).steps == 410 and (run.path / "set-aside/best.safetensors.old").read_bytes() == earlier
 
 
 def test_python_and_the_command_line_finish_a_run_alike(run, cli):
@@ -296,3 +296,64 @@ def test_an_evaluation_monitor_keeps_every_episode(tmp_path):
     with dropac.SAC(aiming(), eval_env=lambda: Monitor(aiming(), str(log)), eval_every=10, **SEEDED) as agent:
         agent.learn(30)
     assert len(log.read_text().splitlines()) == 2 + 3 * 5
+
+
+def test_short_learns_play_final_episodes_only_after_a_periodic_evaluation(tmp_path):
+    from dropac.studies.report.runs import find_runs
+
+    judge = Probe()
+    agent = dropac.SAC(Probe(), eval_env=judge, eval_every=50, eval_episodes=1, out=tmp_path, **SEEDED)
+    played = [agent.learn(20) and judge.steps for _ in range(4)]
+    assert played == [0, 0, 5 * 11, 5 * 11]
+    summary = RunFolder(tmp_path / "seed-0").read_summary()
+    assert (summary["steps"], summary["score_step"], len(summary["returns"])) == (80, 60, 10)
+    assert find_runs([tmp_path])[0][0].evaluation is None
+
+
+def test_a_short_learn_plays_no_episode_of_an_environment_that_never_ends(tmp_path):
+    made = []
+    dropac.SAC(lambda: made.append(Probe(length=np.inf)) or made[-1], out=tmp_path, **SEEDED).learn(10)
+    assert sum(env.steps for env in made) == 10
+
+
+def test_python_brings_the_final_score_of_a_short_run_up_to_date(cli):
+    cli(f"train probes:aiming --steps 10 --out run {TINY_FLAGS}")
+    dropac.resume("run", env=aiming).learn(5)
+    assert RunFolder(Path("run/seed-0")).read_summary()["score_step"] == 15
+
+
+def test_an_environment_is_not_asked_for_its_state_before_its_first_reset():
+    class Late(gym.Wrapper):
+        def reset(self, **given):
+            self.position = 0
+            return super().reset(**given)
+
+        def checkpoint_state(self):
+            return {"position": self.position}
+
+        def restore_checkpoint_state(self, state):
+            self.position = state["position"]
+
+    assert dropac.SAC(Late(gym.make("Pendulum-v1")), **SEEDED).learn(0).learn(5).num_timesteps == 5
+
+
+def test_runs_that_differ_in_more_than_their_seed_are_not_pooled(run, cli, monkeypatch):
+    dropac.SAC("Pendulum-v1", out="run", **OPTIONS | {"seed": 1, "noise": "gaussian:1"}).learn(400)
+    monkeypatch.setattr("dropac.executors.ProcessExecutor.run", lambda *_: summaries_of("run"))
+    result = json.loads(cli("resume run --json"))
+    assert (result["mean"], result["curve"]) == (None, None) and all(each["mean"] < 0 for each in result["runs"])
+
+
+def test_an_environment_that_exits_with_status_0_is_no_success(cli):
+    Path("quits.py").write_text("import sys, probes\ndef Rig():\n    return probes.Probe(lambda env: sys.exit())")
+    said = cli.error(f"train quits:Rig --eval-env probes:Probe --out run(1) {TINY_FLAGS}")
+    assert "sys.exit()" in said and "dropac resume 'run(1)' --env quits:Rig --eval-env probes:Probe" in said
+
+
+def test_no_option_is_accepted_and_ignored(run, cli):
+    Path("both.toml").write_text("seed = 1\nseeds = [2]")
+    assert "two environments" in cli.error("train Pendulum-v1 --env CartPole-v1")
+    assert "both seed and seeds" in cli.error("train Pendulum-v1 --config both.toml")
+    assert "--online is for a run from a log" in cli.error("resume run --online --steps 500")
+    twice = "--env-kwargs max_episode_steps=3 --env-kwargs g=1"
+    assert json.loads(cli(f"evaluate run {twice} --episodes 1 --json"))["lengths"] == [3]

@@ -52,6 +52,10 @@ def test_shards_skipping_extending_and_refusing(cli):
     cli(f"train Pendulum-v1 --seeds 1 --steps 260 --eval-every 0 --out alone {TINY_FLAGS}")
     assert same_weights(dropac.load(second), dropac.load("alone"))
 
+    cli("study s.toml --out out --shard 0/2 --set final_episodes=3")
+    summary = json.loads((second / "summary.json").read_text())
+    assert (summary["steps"], len(summary["returns"])) == (260, 3)
+
 
 def test_a_stopped_study_goes_on_with_the_same_command(cli):
     Path("s.toml").write_text(f"log_every = 100\n{PENDULUM}")

@@ -6,16 +6,15 @@ import io
 import signal
 import sys
 import warnings
+from typing import get_args
 
 import tyro
 
 from dropac import __version__
-from dropac.cli.diagnose import Diagnose
-from dropac.cli.evaluate import Collect, Evaluate, Export
+from dropac.cli.evaluate import Collect, Diagnose, Evaluate, Export
 from dropac.cli.ope import Ope
 from dropac.cli.output import exit_if_pipe_closes, results_only, show_warnings_plainly
-from dropac.cli.report import Report
-from dropac.cli.study import Study
+from dropac.cli.study import Report, Study
 from dropac.cli.train import Resume, Train
 from dropac.errors import DropacError
 from dropac.runs.signals import stop_on_signals
@@ -41,7 +40,7 @@ def main(arguments: list[str] | None = None) -> None:
             command = _parsed(arguments or ["--help"])
         with stop_on_signals(), warnings.catch_warnings(), results_only(owns_process):
             show_warnings_plainly()
-            command.run(arguments)
+            _run(command, arguments)
     except (DropacError, OSError) as error:
         sys.exit(f"error: {error}")
     except MemoryError:
@@ -51,8 +50,22 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _parsed(arguments: list[str]) -> Command:
+    # Parsing the named command alone is quicker, and keeps other commands' options out of the error messages.
+    for command in get_args(Command):
+        if (name := command.__name__.lower()) == arguments[0]:
+            return tyro.cli(command, args=arguments[1:], prog=f"dropac {name}")
     description = "Doubly robust actor-critic, for noisy rewards and off-policy data."
     return tyro.cli(Command, args=arguments, prog="dropac", description=description)
+
+
+def _run(command: Command, arguments: list[str]) -> None:
+    try:
+        command.run(arguments)
+    except SystemExit as stop:
+        if stop.code:
+            raise
+        # A script would take the status 0 for success.
+        raise DropacError("Your own code called sys.exit() before the command had finished.") from stop
 
 
 def _prepare_process() -> None:

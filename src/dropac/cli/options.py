@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import field, fields, is_dataclass, make_dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
@@ -12,6 +13,8 @@ from dropac.errors import InputError
 from dropac.settings import GROUPS, SETTINGS, Main
 
 Switch = tyro.conf.FlagCreatePairsOff[bool]
+Pairs = Annotated[tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="NAME=VALUE...")]
+"""The pairs after each use of a flag."""
 FLAT = tyro.conf.arg(prefix_name=False)
 """Marks a field of a nested dataclass: `--help` lists it in the group, and its flag lacks the group's name."""
 
@@ -28,9 +31,10 @@ def _flags_of(group: Any) -> list[tuple[str, Any, Any]]:
 
 
 def _section_of(group: type) -> tuple[str, Any, Any]:
-    flags = make_dataclass(group.__name__, _flags_of(group), eq=False, repr=False, namespace={"__doc__": group.__doc__})
+    flags = make_dataclass(group.__name__, _flags_of(group), eq=False, repr=False)
     title = re.sub("(?<=.)(?=[A-Z])", "_", group.__name__).lower()
-    return title, flags, field(default_factory=flags)
+    # With no help given, tyro would search source files for it, which is slow.
+    return title, Annotated[flags, tyro.conf.arg(help=group.__doc__)], field(default_factory=flags)
 
 
 if TYPE_CHECKING:
@@ -58,10 +62,10 @@ def typed_flags(parsed: Any, arguments: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-def keyword_arguments(pairs: Sequence[str]) -> dict[str, Any]:
+def keyword_arguments(groups: Pairs) -> dict[str, Any]:
     """Returns NAME=VALUE pairs as a dict. A value is JSON, or True, False or None in any case, or else text."""
     arguments = {}
-    for pair in pairs:
+    for pair in chain(*groups):
         name, equals, text = pair.partition("=")
         if not equals:
             raise InputError(f"Write each of --env-kwargs as NAME=VALUE, not {pair!r}.")

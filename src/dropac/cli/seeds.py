@@ -1,6 +1,7 @@
 """Makes a folder for each seed, takes each seed's run to its end, and prints what they came to."""
 
 import re
+import shlex
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -16,7 +17,7 @@ from dropac.executors import local_executor
 from dropac.inference.archive import unused_path
 from dropac.maths.intervals import mean_interval
 from dropac.runs.checkpoint import repaired_manifest
-from dropac.runs.folder import RunFolder
+from dropac.runs.folder import Manifest, RunFolder
 from dropac.runs.jobs import Job
 from dropac.runs.run import FINAL_EPISODES, Run, UserObjects
 from dropac.runs.signals import deferred_signals
@@ -52,7 +53,7 @@ class NewRuns:
         with closing(self._start(self.seeds[0], log)) as first:
             out = self.out or _unused_folder(name, first.config)
             # A signal waits until every seed can be resumed.
-            with _resume_hint(out, self.env), deferred_signals():
+            with _resume_hint(out, self.objects), deferred_signals():
                 self._make_folders(out, first, log)
         del first  # It may hold a log's whole buffer.
         folders = self._folders(out)
@@ -110,7 +111,7 @@ def finish_runs(out: Path, jobs: list[Job], as_json: bool) -> None:
     executor = local_executor(jobs, [job.device() for job in jobs])
     say(f"Training {executor.description}.")
     with (
-        _resume_hint(out, jobs[0].objects.env),
+        _resume_hint(out, jobs[0].objects),
         progress_bars({job.folder.path.name: job.goal for job in jobs}) as show,
     ):
         outcomes = executor.run(lambda index, record: show(folders[index].path.name, record))
@@ -119,21 +120,36 @@ def finish_runs(out: Path, jobs: list[Job], as_json: bool) -> None:
             _raise_explained(outcome)
     summaries = [outcome for outcome in outcomes if isinstance(outcome, dict)]
     if len(summaries) < len(jobs):
-        raise InputError(f"A training process was told to stop. To go on from there: dropac resume {out}")
-    curve = folders[0].curve
-    if len(folders) > 1:
+        raise InputError(f"A training process was told to stop. To go on: {_resume_command(out, jobs[0].objects)}")
+    result: dict[str, Any] = {"out": str(out), "curve": None, "mean": None, "interval": None, "runs": summaries}
+    if len(folders) == 1:
+        result |= _overall_score(summaries) | {"curve": str(folders[0].curve)}
+    elif _are_repeats([folder.manifest() for folder in folders]):
         curve = joint_curve_path(out)
         draw_curve(folders, curve)
-    result = {"out": str(out), "curve": str(curve)} | _overall_score(summaries) | {"runs": summaries}
+        result |= _overall_score(summaries) | {"curve": str(curve)}
+    else:
+        say(f"These runs differ in more than their seed, so they are not pooled. To compare them: dropac report {out}")
     print_result(result, _in_words(result), as_json)
 
 
+def _are_repeats(manifests: list[Manifest]) -> bool:
+    tests = {(each.env, each.eval_env, each.steps, each.config.eval_time_limit) for each in manifests}
+    return len(tests) == 1 and all({*each.config.differences(manifests[0].config)} <= {"seed"} for each in manifests)
+
+
+def _resume_command(out: Path, objects: UserObjects) -> str:
+    named = {"--env": objects.env, "--eval-env": objects.eval_env}
+    flags = [word for flag, env in named.items() if env for word in (flag, str(env))]
+    return shlex.join(["dropac", "resume", str(out), *flags])
+
+
 @contextmanager
-def _resume_hint(out: Path, env: object) -> Iterator[None]:
+def _resume_hint(out: Path, objects: UserObjects) -> Iterator[None]:
     try:
         yield
     except (KeyboardInterrupt, SystemExit):
-        say(f"Stopped. To go on from here: dropac resume {out}" + (f" --env {env}" if env else ""))
+        say(f"Stopped. To go on from here: {_resume_command(out, objects)}")
         raise
 
 
@@ -153,7 +169,7 @@ def _unused_folder(name: str, config: Config) -> Path:
 def _overall_score(summaries: list[Summary]) -> dict[str, Any]:
     """Returns the mean final score. One seed's interval is over its episodes, and that of several over the seeds."""
     if not all("mean" in summary for summary in summaries):
-        return {"mean": None, "interval": None}
+        return {}
     means = [summary["mean"] for summary in summaries]
     return {"mean": fmean(means), "interval": mean_interval(means) or summaries[0]["interval"]}
 
@@ -167,7 +183,7 @@ def _in_words(result: dict[str, Any]) -> list[str]:
     if result["mean"] is not None:
         over = f"{len(result['runs'])} seeds" if len(result["runs"]) > 1 else f"{FINAL_EPISODES} episodes"
         lines.append(f"Final score over {over}: {with_interval(result['mean'], result['interval'])}")
-    return [*lines, f"Learning curve: {result['curve']}"]
+    return [*lines, result["curve"] and f"Learning curve: {result['curve']}"]
 
 
 def _returns_in_words(run: Summary) -> str | None:

@@ -1,4 +1,4 @@
-"""`dropac study`."""
+"""`dropac study` and `dropac report`."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,11 +13,11 @@ from dropac.cli.options import Switch
 from dropac.cli.output import print_result, say, table
 from dropac.errors import InputError, TrainingError, fault_in_words
 from dropac.settings import Device
-from dropac.studies import study as study_file
 
 if TYPE_CHECKING:
     from dropac.executors.executor import Executor
     from dropac.runs.jobs import Outcome
+    from dropac.studies import study as study_file
     from dropac.studies.plan import Plan, Run
 
 _Described = dict[str, Any]
@@ -68,7 +68,9 @@ class Study:
             outcomes = _train(pending, executor) if executor else {}
         self._conclude(result, [_describe_study(plan, outcomes) for plan in plans], len(pending))
 
-    def _read_studies(self) -> list[study_file.Study]:
+    def _read_studies(self) -> "list[study_file.Study]":
+        from dropac.studies import study as study_file
+
         if not self.studies:
             raise InputError("Name a study: dropac study quick, or dropac study FILE.toml")
         flags = {"steps": self.steps, "seeds": self.seeds and list(self.seeds), "device": self.device}
@@ -76,7 +78,7 @@ class Study:
         overrides |= {name: value for name, value in flags.items() if value is not None}
         return [study_file.Study.read(source, overrides) for source in self.studies]
 
-    def _plans(self, studies: Sequence[study_file.Study]) -> "list[Plan]":
+    def _plans(self, studies: "Sequence[study_file.Study]") -> "list[Plan]":
         from dropac.studies.plan import Plan, Tasks, path_part, shard_of
 
         if self.out is None:
@@ -103,6 +105,35 @@ class Study:
         print_result(result | {"studies": studies}, words, self.json)
         if failed:
             raise TrainingError(f"{len(failed)} of {attempted} runs failed. The same command tries them again.")
+
+
+@dataclass(frozen=True)
+class Report:
+    """Compare runs on one HTML page, with its figures as PNG and PDF and its tables as CSV."""
+
+    folders: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="DIR [DIR ...]")]
+    """Folders that hold, at any depth, dropac's runs or Stable-Baselines3's monitor files."""
+    out: Path = Path("report")
+    """The folder to write. An earlier report in it is replaced, and other files are left alone."""
+    title: str | None = None
+    """The page's heading. Unless set, the folders' names."""
+    json: Switch = False
+    """Print the result as one JSON object."""
+
+    def run(self, arguments: list[str]) -> None:
+        from dropac.studies.report import make_report
+
+        title = self.title or ", ".join(dict.fromkeys(folder.resolve().name for folder in self.folders))
+        report = make_report(self.folders, self.out, title)
+        result = {
+            "page": str(report.page),
+            "files": [str(file) for file in report.files],
+            "runs": len(report.results.runs),
+            "score": report.results.score_kind,
+            "unscored": [{"run": str(path), "reason": reason} for path, reason in report.results.unscored],
+            "cautions": report.cautions,
+        }
+        print_result(result, [report.overview, *report.cautions, f"Report: {report.page}"], self.json)
 
 
 def _train(runs: "list[Run]", executor: "Executor") -> "dict[Path, Outcome]":
@@ -150,7 +181,7 @@ def _plan_in_words(plan: "Plan") -> str:
     rows = [(f"  {name}", ", ".join(dict.fromkeys(map(label_of, values)))) for name, values in axes.items()]
     states = Counter(run.state for run in plan.runs)
     lines = [
-        f"{study.title}: {len(plan.runs):,} runs of {study.steps:,} steps, in {plan.out}",
+        f"{study.title}: {len(plan.runs):,} run{'s' * (len(plan.runs) != 1)} of {study.steps:,} steps, in {plan.out}",
         table(rows, numbers_from=None),
         f"  {states['finished']:,} finished, {states['started']:,} to resume, {states['new']:,} to start.",
     ]

@@ -7,12 +7,10 @@ from typing import Annotated, Any
 
 import tyro
 
-from dropac.checks import Count, Whole, checked
+from dropac.checks import Count, checked
 from dropac.cli.log_options import LogFlags, LogOptions
-from dropac.cli.options import FLAT, Settings, Switch, keyword_arguments, typed_flags
-from dropac.config import Config
+from dropac.cli.options import FLAT, Pairs, Settings, Switch, keyword_arguments, typed_flags
 from dropac.errors import InputError
-from dropac.studies.study import read_toml
 
 
 @dataclass(frozen=True)
@@ -21,7 +19,7 @@ class Setup:
 
     config: Annotated[Path | None, FLAT] = None
     """A TOML file of these options. Flags override it."""
-    env_kwargs: Annotated[tuple[str, ...], FLAT] = ()
+    env_kwargs: Annotated[Pairs, FLAT] = ()
     """Arguments for the environment's constructor, each as NAME=VALUE."""
     env: Annotated[str | None, FLAT] = None
     """With --data: an environment that gives the action bounds and the evaluations."""
@@ -50,6 +48,9 @@ class Train:
     log_options: LogFlags = field(default_factory=LogOptions)
 
     def run(self, arguments: list[str]) -> None:
+        from dropac.config import Config
+        from dropac.studies.study import distinct_seeds
+
         options = self._options(arguments)
         env, eval_env, data, out = (
             checked(name, options.pop(name, None), str | None) for name in ("env", "eval_env", "data", "out")
@@ -60,9 +61,7 @@ class Train:
         if data is None and log_options != LogOptions():
             raise InputError("The options for reading a log need --data.")
         steps = checked("steps", options.pop("steps", self.steps), Count)
-        seeds = checked("seeds", options.pop("seeds", self.seeds), tuple[Whole, ...])
-        if len(set(seeds)) < len(seeds):
-            raise InputError("Each seed may be given once only.")
+        seeds = distinct_seeds(options.pop("seeds", self.seeds))
         Config.from_options(options)
 
         from dropac.cli.seeds import NewRuns
@@ -74,7 +73,13 @@ class Train:
 
     def _options(self, arguments: list[str]) -> dict[str, Any]:
         """Returns the options in the TOML file, with the flags that the user typed on top."""
+        from dropac.studies.study import read_toml
+
+        if self.environment and self.setup.env not in (None, self.environment):
+            raise InputError("ENV and --env name two environments. Give one. To evaluate on another, use --eval-env.")
         options = read_toml(self.setup.config) if self.setup.config else {}
+        if options.keys() >= {"seed", "seeds"}:
+            raise InputError(f"{self.setup.config} gives both seed and seeds. Keep one.")
         if "seed" in options:
             options["seeds"] = [options.pop("seed")]
         env_kwargs = checked("env_kwargs", options.get("env_kwargs", {}), dict)

@@ -1,7 +1,6 @@
 """The folder of one seed's run: its files, its manifest and its lock."""
 
 import importlib.metadata
-import itertools
 import json
 import math
 import platform
@@ -17,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from dropac.config import Config
 from dropac.errors import DropacError, InputError
-from dropac.inference.archive import FORMAT_VERSION, require_known_version, write_atomically
+from dropac.inference.archive import FORMAT_VERSION, require_known_version, unused_path, write_atomically
 from dropac.inference.policy import POLICY_FILE
 from dropac.settings import SETTINGS
 
@@ -120,8 +119,8 @@ class RunFolder:
 
     def set_aside(self, name: str, contents: bytes) -> Path:
         """Keeps contents that the run would otherwise replace in a new file, and returns its path."""
-        paths = (self.path / "set-aside" / f"{name}.{number}" for number in itertools.count(1))
-        path = next(path for path in paths if not path.exists())
+        # With the suffix, no search for policies or runs finds it.
+        path = unused_path(self.path / "set-aside" / f"{name}.old")
         write_atomically(path, lambda draft: draft.write_bytes(contents))
         return path
 
@@ -154,6 +153,13 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def read_summary(self) -> dict[str, Any]:
+        """Returns `summary.json`, or nothing if it is missing or damaged: finishing the run writes it again."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            summary = json.loads(self.summary.read_bytes())
+            return summary | {"steps": int(summary["steps"])}
+        return {}
 
     def records(self, kind: str) -> list[dict[str, Any]]:
         """Returns the records of one kind in `metrics.jsonl`."""

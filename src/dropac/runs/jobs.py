@@ -50,6 +50,8 @@ def finish(job: Job, report: Callable[[Record], bool]) -> Summary | None:
         run.recorder.shortest_period = job.checkpoint_seconds
         if job.goal < min(run.steps, run.goal):
             raise InputError(f"--steps is the new total, and {job.folder.path} is at step {run.steps:,}. Give more.")
+        if job.online and not run.loop.seen:
+            raise InputError(f"--online is for a run from a log, and {job.folder.path} is not one. Leave it out.")
         if job.online and run.collector is None:
             _go_online(run, job.goal)
         run.train(job.goal, [_reporter(run, report)])

@@ -24,7 +24,7 @@ from dropac.runs.folder import Manifest, RunFolder, write_json
 from dropac.runs.recorder import Recorder
 from dropac.runs.signals import deferred_signals
 from dropac.runs.sinks import Watcher, require_tensorboard, tensorboard
-from dropac.runs.summary import Summary, draw_curve, last_fifth
+from dropac.runs.summary import Summary, draw_curve, final_score, last_fifth
 from dropac.training.loop import EngineMaker, Loop, Record, Scorer
 from dropac.training.rollouts import Episodes, Score
 from dropac.training.sources import Collector, WarmupPolicy
@@ -66,6 +66,7 @@ class Run:
         """Held-out episodes, while the run learns from a log."""
         self.recorder: Recorder | None = None
         self.goal = 0
+        self._evaluations_at_finish: int | None = None
 
     @classmethod
     def online(cls, options: Options, objects: UserObjects, start: Policy | None = None) -> "Run":
@@ -200,23 +201,24 @@ class Run:
     def finish(self, episodes: int | None = None, curve: bool = True) -> Summary | None:
         """Scores the last policy, which may become the best, and writes the summary and the learning curve.
 
-        Returns the summary. A run with no folder has none, and is not scored. Unless `episodes` is given, a run
-        with evaluation turned off plays no episodes now either, except to bring an earlier final score up to date.
+        Returns the summary. A run with no folder has none, and is not scored. Unless `episodes` is given, the
+        policy is scored only if that is due, and otherwise the summary keeps its earlier score.
         """
         if self.recorder is None:
             return None
         recorder, folder = self.recorder, self.recorder.folder
-        if episodes is None:
-            was_scored = folder.summary.exists() and b'"returns"' in folder.summary.read_bytes()
-            episodes = FINAL_EPISODES if self.config.eval_every or was_scored else 0
         with recorder.recording(self.manifest()):
+            score = final_score(folder.read_summary())
+            if episodes or self._final_score_is_due(was_scored=bool(score)):
+                score = self._score_last_policy(recorder, episodes or FINAL_EPISODES)
+                score = score and score | {"score_step": self.steps}
             summary: Summary = {"seed": self.config.seed, "steps": self.steps, "seconds": round(recorder.seconds, 2)}
             summary["checkpoint_seconds"] = round(recorder.saving_seconds, 2)
-            summary |= last_fifth(folder.records("episode"), self.steps) | self.loop.denoising()
-            summary |= self._score_last_policy(recorder, episodes)
+            summary |= last_fifth(folder.records("episode"), self.steps) | self.loop.denoising() | score
             write_json(folder.summary, summary)
             if curve:
                 draw_curve([folder], folder.curve)
+        self._evaluations_at_finish = self.loop.state.evaluations
         return summary | {"policy": str(folder.policy)}
 
     def close(self) -> None:
@@ -257,10 +259,13 @@ class Run:
         if self.envs.stepper is None:
             self.envs.open().serve(self.loop.spaces)
             collector.episodes = Episodes(self.envs.open(), "training")
-        if not collector.episodes.stepper.can_continue():
-            collector.episodes.abandon()
+        episodes = collector.episodes
+        # Before its first reset, an environment may have no state to ask for.
+        if episodes.running and not episodes.stepper.can_continue():
+            episodes.abandon()
         yield
-        collector.episodes.stepper.pause()
+        if episodes.running:
+            episodes.stepper.pause()
 
     @contextmanager
     def _recording(self) -> Iterator[Watcher]:
@@ -340,10 +345,19 @@ class Run:
         seed, episodes = self.config.seed, self.config.eval_episodes
         return lambda policy: self.envs.evaluate(policy, episodes, derived_seed(seed, Purpose.EVALUATION, policy.steps))
 
+    def _final_score_is_due(self, was_scored: bool) -> bool:
+        """It is due after a periodic evaluation, and once after a run that had one is resumed.
+
+        So a loop of short `learn` calls plays few episodes, and a program that never evaluates plays none.
+        """
+        if self._evaluations_at_finish is None and was_scored:
+            return True
+        return self.loop.state.evaluations > (self._evaluations_at_finish or 0)
+
     def _score_last_policy(self, recorder: Recorder, episodes: int) -> Score:
         """Returns the final score, or nothing. The last policy competes for `best` on the periodic kind of score."""
         seed = derived_seed(self.config.seed, Purpose.EVALUATION)
-        score = played = self.envs.evaluate(self.loop.policy(), episodes, seed) if episodes else None
+        score = played = self.envs.evaluate(self.loop.policy(), episodes, seed)
         if played is None or not self.config.eval_episodes:
             score = self.loop.score(self.validation.score if self.validation else None)
         has_competed = any(record["step"] == self.steps for record in recorder.folder.records("eval"))

@@ -1,7 +1,6 @@
 """What a run came to: its final figures in data and in words, and its learning curve."""
 
 import itertools
-import json
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -10,23 +9,39 @@ import numpy as np
 
 from dropac.inference.archive import write_atomically
 from dropac.runs.folder import RunFolder
-from dropac.training.loop import Record
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+    from dropac.training.loop import Record
+    from dropac.training.rollouts import Score
+
 Summary = dict[str, Any]
 """The contents of `summary.json`."""
 
+_SCORE_FIELDS = ("mean", "interval", "returns", "observed_mean", "observed_returns", "lengths", "logged_mean")
 _CURVE_POINTS = 60
 _SIGNATURE = "dropac learning curve"
 _DOTS = {"marker": "o", "markersize": 4}
 
 
-def last_fifth(episodes: list[Record], steps: int) -> dict[str, float | None]:
+def last_fifth(episodes: list["Record"], steps: int) -> dict[str, float | None]:
     """Returns the mean returns of the training episodes that ended in the last fifth of the run."""
     late = [episode for episode in episodes if episode["step"] > 0.8 * steps]
     return {name: fmean(each[name] for each in late) if late else None for name in ("clean_return", "observed_return")}
+
+
+def final_score(summary: Summary) -> "Score":
+    """Returns the summary's score with `score_step`, the step of the policy that earned it, or nothing."""
+    score = {name: summary[name] for name in _SCORE_FIELDS if name in summary}
+    # Before format version 4, it was always the last step.
+    return score and score | {"score_step": summary.get("score_step", summary["steps"])}
+
+
+def last_policy_mean(summary: Summary) -> float | None:
+    """Returns the last policy's mean return, or None if it was not evaluated."""
+    score = final_score(summary)
+    return score.get("mean") if score and score["score_step"] == summary["steps"] else None
 
 
 def denoising_in_words(unexplained: float | None, eta: float) -> str | None:
@@ -74,7 +89,7 @@ def _title(folders: list[RunFolder]) -> str:
 
 
 def _draw_seed(axes: "Axes", folder: RunFolder, labelled: bool) -> None:
-    def draw(records: list[Record], name: str, label: str, **style: Any) -> None:
+    def draw(records: list["Record"], name: str, label: str, **style: Any) -> None:
         if records:
             points = np.array([(record["step"], record[name]) for record in records], float)
             means = [group.mean(0) for group in np.array_split(points, min(len(points), _CURVE_POINTS))]
@@ -92,8 +107,9 @@ def _draw_seed(axes: "Axes", folder: RunFolder, labelled: bool) -> None:
     draw(estimates, "logged_mean", "logging policy", color="0.5", linestyle="--", marker="_")
 
 
-def _scores(folder: RunFolder) -> list[Record]:
-    """Returns the periodic scores, and the final one unless there is a periodic one at the last step."""
+def _scores(folder: RunFolder) -> list["Record"]:
+    """Returns the periodic scores, and the final one if it is later than them."""
     scores = folder.records("eval")
-    final = json.loads(folder.summary.read_bytes())
-    return scores if scores and scores[-1]["step"] == final["steps"] else [*scores, final | {"step": final["steps"]}]
+    final = final_score(folder.read_summary())
+    is_later = final and (not scores or final["score_step"] > scores[-1]["step"])
+    return [*scores, final | {"step": final["score_step"]}] if is_later else scores

@@ -24,9 +24,10 @@ from dropac.errors import InputError
 from dropac.inference.spaces import Spaces
 from dropac.learner.learner import Learner
 from dropac.runs.folder import Manifest, RunFolder
-from dropac.runs.jobs import Job, Summary
+from dropac.runs.jobs import Job
 from dropac.runs.run import UserObjects
 from dropac.runs.sinks import require_tensorboard
+from dropac.runs.summary import Summary, final_score
 from dropac.studies.study import Combination, Study
 
 _MAY_CHANGE = ("device", "checkpoint_every", "tensorboard")
@@ -254,10 +255,15 @@ def _run(study: Study, folder: RunFolder, planned: Manifest, stored: Manifest | 
         raise InputError(f"{folder.path} holds the run of seed {stored.config.seed}. Move it, or choose another --out.")
     wanted = {name: getattr(planned.config, name) for name in _MAY_CHANGE}
     job = replace(job, changes={name: value for name, value in wanted.items() if value != getattr(stored.config, name)})
-    summary = _read_summary(folder)
-    if summary.get("steps", 0) >= study.steps and "mean" in summary:
-        return Run(job, planned, task, summary["steps"], summary)
-    return Run(job, planned, task, max(summary.get("steps", 0), _last_recorded_step(folder)))
+    summary = folder.read_summary()
+    steps = summary.get("steps", 0)
+    if steps < study.steps:
+        return Run(job, planned, task, max(steps, _last_recorded_step(folder)))
+    score = final_score(summary)
+    if score.get("score_step") == steps and len(score.get("returns", ())) == study.final_episodes:
+        return Run(job, planned, task, steps, summary)
+    # Only its final score is left to do.
+    return Run(replace(job, goal=max(steps, stored.steps)), planned, task, steps)
 
 
 def _require_same_run(path: Path, stored: Manifest, experiment: _Experiment) -> None:
@@ -285,14 +291,6 @@ def _comparable(manifest: Manifest, settings: set[str]) -> dict[str, str]:
 def _is_blank(folder: RunFolder) -> bool:
     """A process that is killed while it makes a run's folder leaves only hidden files in it."""
     return not any(folder.path.glob("[!.]*"))
-
-
-def _read_summary(folder: RunFolder) -> Summary:
-    """Returns an empty summary if it is missing or damaged: the run then writes it again from its checkpoint."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        summary = json.loads(folder.summary.read_bytes())
-        return summary | {"steps": int(summary["steps"])}
-    return {}
 
 
 def _last_recorded_step(folder: RunFolder) -> int:

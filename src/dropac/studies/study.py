@@ -240,7 +240,11 @@ def _as_list(name: str, value: Any) -> list[Any]:
 def _seeds(name: str, value: Any) -> tuple[int, ...]:
     if name == "seeds" and value and isinstance(value, int):
         raise InputError(f"seeds = {value} could be a count or one seed. List them, as in seeds = [0, 1, 2].")
-    seeds = checked("seeds", _as_list(name, value), tuple[Whole, ...])
+    return distinct_seeds(_as_list(name, value))
+
+
+def distinct_seeds(value: object) -> tuple[int, ...]:
+    seeds = checked("seeds", value, tuple[Whole, ...])
     if len(set(seeds)) < len(seeds):
         raise InputError("Each seed may be given once only.")
     return seeds

@@ -110,7 +110,10 @@ def _find_titles(lines: Sequence[str]) -> tuple[int, str]:
         for delimiter in _DELIMITERS:
             if all(_cells(line.lower(), delimiter).count(name) == 1 for name in _COLUMNS):
                 return index, delimiter
-    raise InputError("It needs the columns r, l and t once each. Rename them.")
+    raise InputError(
+        "It needs a line that names the columns r, l and t, once each. "
+        "A Monitor with override_existing=False writes none: copy the first two lines of another monitor file."
+    )
 
 
 def _read_header(lines: Sequence[str], delimiter: str) -> tuple[str | None, float]:
@@ -154,7 +157,7 @@ def _episode(row: int, cells: Sequence[str], decimal: str, earliest: float) -> l
     for column, value in zip(_COLUMNS, values, strict=True):
         require(math.isfinite(value), column, "It must be a finite number, with no unit or thousands separator.")
     require(re.fullmatch(r"[1-9]\d*([.,]00?)?", cells[1]), "l", "A length is a whole number, 1 or more, in digits.")
-    require(values[2] >= earliest, "t", "Time runs backwards here. Give each run its own file, in order of t.")
+    require(values[2] >= earliest, "t", "Time runs backwards here, as when a second Monitor appends. Split the file.")
     return values
 
 

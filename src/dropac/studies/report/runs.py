@@ -16,6 +16,7 @@ from dropac.envs.noise import Noise
 from dropac.envs.source import resolved_id
 from dropac.errors import InputError
 from dropac.runs.folder import Manifest, RunFolder
+from dropac.runs.summary import last_policy_mean
 from dropac.studies.report import monitors
 
 UNNAMED = "Unnamed environment"
@@ -164,7 +165,7 @@ def _folder_run(folder: RunFolder, manifest: Manifest) -> Run:
     summary = json.loads(folder.summary.read_bytes()) if folder.summary.exists() else {}
     # A run that is being extended still holds the summary of its earlier end.
     finished = summary.get("steps", -1) >= manifest.steps
-    evaluation = summary.get("mean") if finished else None
+    evaluation = last_policy_mean(summary) if finished else None
     points = _returns_by_step(folder, manifest, {} if evaluation is None else {summary["steps"]: evaluation})
     steps, returns = np.array(points, float).reshape(-1, 2).T
     if not np.isfinite([*returns, evaluation or 0.0]).all():
