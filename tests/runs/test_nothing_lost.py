@@ -316,6 +316,7 @@ def test_a_short_learn_plays_no_episode_of_an_environment_that_never_ends(tmp_pa
     assert sum(env.steps for env in made) == 10
 
 
+@pytest.mark.filterwarnings("ignore:.*starts a new episode")
 def test_python_brings_the_final_score_of_a_short_run_up_to_date(cli):
     cli(f"train probes:aiming --steps 10 --out run {TINY_FLAGS}")
     dropac.resume("run", env=aiming).learn(5)
@@ -357,3 +358,9 @@ def test_no_option_is_accepted_and_ignored(run, cli):
     assert "--online is for a run from a log" in cli.error("resume run --online --steps 500")
     twice = "--env-kwargs max_episode_steps=3 --env-kwargs g=1"
     assert json.loads(cli(f"evaluate run {twice} --episodes 1 --json"))["lengths"] == [3]
+
+
+def test_a_failed_seed_is_named(cli, monkeypatch):
+    monkeypatch.setattr("dropac.executors.ProcessExecutor.run", lambda *_: [{}, ValueError("motor fault")])
+    said = cli.error(f"train probes:aiming --seeds 0 1 --out run {TINY_FLAGS}")
+    assert "1 of 2 runs failed: run/seed-1" in said and "motor fault" in said

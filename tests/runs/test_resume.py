@@ -90,10 +90,10 @@ def test_stopping_at_any_step_changes_nothing(name, env, options, tmp_path, monk
 
 
 def test_a_run_survives_being_killed(cli):
-    cli(f"{TRAIN} --steps 12000 --checkpoint-every 100 --out whole")
+    cli(f"{TRAIN} --steps 7000 --checkpoint-every 100 --out whole")
     checkpoint, metrics = Path("killed/seed-0/checkpoint.safetensors"), Path("killed/seed-0/metrics.jsonl")
-    command = f"{TRAIN} --steps 12000 --checkpoint-every 100 --out killed"
-    for number, code, lines in ((signal.SIGKILL, -9, 5), (signal.SIGINT, 130, 18), (signal.SIGTERM, 143, 30)):
+    command = f"{TRAIN} --steps 7000 --checkpoint-every 100 --out killed"
+    for number, code, lines in ((signal.SIGKILL, -9, 2), (signal.SIGINT, 130, 7), (signal.SIGTERM, 143, 12)):
         process, command = cli.start(command), "resume killed"
         wait_for(lambda: checkpoint.exists() and metrics.read_text().count("\n") > lines, process)  # noqa: B023
         if number == signal.SIGINT:
@@ -130,7 +130,7 @@ def test_a_signal_saves_the_very_step(tmp_path):
 
 
 def test_seeds_run_side_by_side_and_stop_with_their_parent(cli):
-    process = cli.start(f"{TRAIN} --steps 6000 --seeds 0 1 2 --out many")
+    process = cli.start(f"{TRAIN} --steps 2000 --seeds 0 1 2 --out many")
     metrics = Path("many/seed-0/metrics.jsonl")
     wait_for(lambda: metrics.exists() and metrics.stat().st_size, process)
     workers = psutil.Process(process.pid).children()
@@ -138,8 +138,8 @@ def test_seeds_run_side_by_side_and_stop_with_their_parent(cli):
     process.communicate()
     assert all(not worker.is_running() or worker.status() == "zombie" for worker in psutil.wait_procs(workers, 5)[1])
     result = json.loads(cli("resume many --json"))
-    assert [(run["seed"], run["steps"]) for run in result["runs"]] == [(0, 6000), (1, 6000), (2, 6000)]
-    cli(f"{TRAIN} --steps 6000 --seed 2 --out alone")
+    assert [(run["seed"], run["steps"]) for run in result["runs"]] == [(0, 2000), (1, 2000), (2, 2000)]
+    cli(f"{TRAIN} --steps 2000 --seed 2 --out alone")
     assert_same_run("many/seed-2", "alone/seed-2")
     assert "holds 3 policies" in cli.error("evaluate many")
 

@@ -35,13 +35,8 @@ class NewRuns:
     options: Options
     seeds: tuple[int, ...]
     steps: int
-    env: str | None
-    eval_env: str | None
+    objects: UserObjects
     out: Path | None
-
-    @property
-    def objects(self) -> UserObjects:
-        return UserObjects(self.env, self.eval_env)
 
     def require_vacant(self) -> None:
         if self.out is not None:
@@ -115,9 +110,11 @@ def finish_runs(out: Path, jobs: list[Job], as_json: bool) -> None:
         progress_bars({job.folder.path.name: job.goal for job in jobs}) as show,
     ):
         outcomes = executor.run(lambda index, record: show(folders[index].path.name, record))
-    for outcome in outcomes:
-        if isinstance(outcome, Exception):
-            _raise_explained(outcome)
+    failed = {folder: each for folder, each in zip(folders, outcomes, strict=True) if isinstance(each, Exception)}
+    if failed:
+        if len(folders) > 1:
+            say(f"{len(failed)} of {len(folders)} runs failed: {', '.join(str(folder.path) for folder in failed)}")
+        _raise_explained(next(iter(failed.values())))
     summaries = [outcome for outcome in outcomes if isinstance(outcome, dict)]
     if len(summaries) < len(jobs):
         raise InputError(f"A training process was told to stop. To go on: {_resume_command(out, jobs[0].objects)}")

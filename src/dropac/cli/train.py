@@ -65,8 +65,9 @@ class Train:
         Config.from_options(options)
 
         from dropac.cli.seeds import NewRuns
+        from dropac.runs.run import UserObjects
 
-        runs = NewRuns(options, seeds, steps, env, eval_env, Path(out) if out else None)
+        runs = NewRuns(options, seeds, steps, UserObjects(env, eval_env), Path(out) if out else None)
         runs.require_vacant()
         log = None if data is None else log_options.read(data)
         runs.train(Path(data).stem if data else env, log, self.json)
