@@ -299,6 +299,9 @@ def _resolved(given: Options, discrete: bool, from_log: bool = False, actions: i
     if given.get("preset") == "textbook":
         values |= _TEXTBOOK | {"policy_delay": 2 if algo == "td3" else 1}
     values |= _BY_TARGET.get(given.get("target", values["target"]), {})
+    if given.get("late_rewards"):
+        # A row's reward is only its span's mean, so the reward model knows better.
+        values["eta"] = 0.0
     values["batch_size"] = whole_windows(values["batch_size"], given.get("window", values["window"]))
     return values | dict(given)
 

@@ -76,6 +76,7 @@ _DISCRETE = Scope("with discrete actions", lambda run: run["discrete"])
 _FROM_LOG = Scope("when learning from a log", lambda run: run["from_log"])
 _SCALED = Scope("with scale_rewards", lambda run: run["scale_rewards"])
 _HAS_MODELS = Scope("for a target other than td", lambda run: run["target"] != "td")
+_DENOISES = _for_targets("dr", "dr-separate", "peng", "reward-model")
 _HAS_KL = Scope("with continuous actions or with rounds", lambda run: not run["discrete"] or bool(run["rounds"]))
 _HAS_ALPHA = (
     _for_algos("sac", "energy"),
@@ -179,10 +180,16 @@ class Trace:
 class RewardModel:
     """The model that removes noise from rewards."""
 
+    late_rewards: bool = _setting(
+        False,
+        "A reward is the total earned since the last one that was paid. 0, or an empty cell, means that none was paid.",
+        "static",
+        only=[_DENOISES],
+    )
     eta: Fraction | None = _setting(
         None,
         "Share of the reward model's residual that is kept: 1 is the raw reward. It adapts unless set.",
-        only=[_for_targets("dr", "dr-separate", "peng", "reward-model")],
+        only=[_DENOISES],
     )
     reward_inputs: Literal["transition", "state-action"] = _setting(
         "transition", "What the reward model reads: (s, a, s') or (s, a).", "static", only=[_HAS_MODELS]
@@ -199,7 +206,10 @@ class RewardModel:
         only=[_HAS_MODELS],
     )
     model_batch: Literal["separate", "shared"] = _setting(
-        "separate", "Whether models train on their own minibatch or on the critic's.", "static", only=[_HAS_MODELS]
+        "separate",
+        "Whether models train on their own minibatch or on the critic's.",
+        "static",
+        only=[_HAS_MODELS, _without("late_rewards")],
     )
     model_lr_scale: Positive = _setting(
         0.15, "The models' learning rate, as a multiple of the critic's.", "traced", only=[_HAS_MODELS]
@@ -339,6 +349,7 @@ class Settings(TypedDict, total=False):
     trace_lambda: float
     ratio_power: float
     ratio_cap: float
+    late_rewards: bool
     eta: float | None
     reward_inputs: Literal["transition", "state-action"]
     reward_hidden: Sequence[int]

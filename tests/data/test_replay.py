@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from probes import TINY, Probe, stored_rows
 
 import dropac
-from dropac.data.replay import Replay, RowLayout
+from dropac.data.replay import Replay, RowLayout, Step
 
 LAYOUT = RowLayout((0,), 1)
 
@@ -23,7 +23,7 @@ def test_a_window_continues_exactly_where_its_episode_does(capacities, events, w
         rows = history[stream % len(capacities)]
         if rows and not first:
             successor[rows[-1]] = number
-        replay.add(stream % len(capacities), number, number, -number, 0, number, False, first or not rows)
+        replay.add(stream % len(capacities), Step(number, number, -number, 0, number, False, first or not rows))
         rows.append(number)
     windows = LAYOUT.unpack(replay.sample(np.random.default_rng(0), 1, window, 600)[0])
     numbers = windows.observation[..., 0]
@@ -40,7 +40,7 @@ def test_a_window_continues_exactly_where_its_episode_does(capacities, events, w
 def test_rows_are_equally_likely_across_uneven_streams():
     replay = Replay(LAYOUT, [10, 10])
     for number, stream in enumerate([0, 1, 1, 1]):
-        replay.add(stream, number, 0, 0, 0, 0, False, True)
+        replay.add(stream, Step(number, 0, 0, 0, 0, False, True))
     numbers = replay.sample(np.random.default_rng(0), 1, 3, 10_000)[..., 0]
     assert np.bincount(numbers.ravel().astype(int)) / numbers.size == pytest.approx([0.25] * 4, abs=0.01)
 
@@ -66,7 +66,7 @@ def test_a_buffer_that_cannot_fit_is_refused_with_its_size():
 def test_recency_favours_the_newest_rows_of_each_stream_also_after_wrapping(added):
     replay = Replay(LAYOUT, [100, 100])
     for stream, step in np.ndindex(2, added):
-        replay.add(stream, np.array([step]), np.zeros(1), 0.0, stream, np.zeros(1), False, True)
+        replay.add(stream, Step(np.array([step]), np.zeros(1), 0.0, stream, np.zeros(1), False, True))
     rows = LAYOUT.unpack(replay.rows[replay.positions(np.random.default_rng(0), 1, 1, 20_000, recency=2).ravel()])
     ages = added - 1 - rows.observation[:, 0]
     assert [np.mean(ages < 4), np.mean(ages < 25), rows.reward.mean()] == pytest.approx([0.2, 0.5, 0.5], abs=0.015)

@@ -39,7 +39,7 @@ def test_shapes_of_noise():
     assert (by_state[::2].std(), by_state[1::2].std()) == pytest.approx((0, 2), abs=0.06)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "late"])
 def test_a_seed_fixes_the_noise_and_the_trajectory_is_untouched(kind):
     first, again, other = (rewards_under(f"{kind}:0.5", 50, seed) for seed in (1, 1, 2))
     assert np.array_equal(first, again) and not np.array_equal(first, other)

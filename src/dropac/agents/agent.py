@@ -78,12 +78,12 @@ class Agent:
         """
         from dropac.data.logs.read import read_log
 
-        for name in options.keys() & inspect.signature(read_log).parameters.keys():
+        for name in options.keys() & inspect.signature(read_log).parameters.keys() - {"late_rewards"}:
             raise InputError(f"{name} says how to read the log. Write from_log(dropac.read_log(log, {name}=...)).")
         agent = cls.__new__(cls)
         agent._set_up(options, env)
         agent._arguments.refuse_warmup_policy("an agent from a log")
-        agent._start(read_log(log))
+        agent._start(read_log(log, late_rewards=options.get("late_rewards", False)))
         return agent
 
     @classmethod
@@ -282,7 +282,9 @@ class Agent:
         policy = self._current_policy()
         if self._run is not None:
             return ReplayBuffer(self._run.loop.replay, policy.seen)
-        return self._loaded_buffer or ReplayBuffer(Replay(RowLayout.of(policy.spaces), []), [])
+        return self._loaded_buffer or ReplayBuffer(
+            Replay(RowLayout.of(policy.spaces, policy.config.late_rewards), []), []
+        )
 
     @property
     def env(self) -> AnyEnv | None:

@@ -30,6 +30,7 @@ class ReplayBuffer(NamedTuple):
         tree = {
             "spaces": policy.spaces.to_tree(),
             "distribution": type(policy.distribution).__name__,
+            "late_rewards": policy.config.late_rewards,
             "replay": self.replay.to_tree(),
             "seen": self.seen,
         }
@@ -52,7 +53,9 @@ class ReplayBuffer(NamedTuple):
                     f"{file} holds actions in the form of another algorithm than {policy.config.algo}. "
                     "TD3 and DDPG can share a buffer, and so can SAC and EnergyAC."
                 )
-            layout = RowLayout.of(policy.spaces)
+            if tree["late_rewards"] != policy.config.late_rewards:
+                raise InputError(f"{file} is from an agent with late_rewards={tree['late_rewards']}. Give the same.")
+            layout = RowLayout.of(policy.spaces, policy.config.late_rewards)
             for rows in tree["replay"]["rows"]:
                 _move_origin(layout.unpack(rows), observations, policy.spaces.observations)
             return cls(Replay.from_tree(layout, tree["replay"]), tree["seen"])

@@ -49,7 +49,7 @@ class LogOptions:
                 own[name] = (checked(name, [own[name]] if isinstance(own[name], str) else own[name], tuple[str, ...]),)
         return cls(**own)
 
-    def read(self, path: Path | str) -> "Log":
+    def read(self, path: Path | str, late_rewards: bool) -> "Log":
         """Reads the log, and prints its notes."""
         from dropac.data.logs.read import read_log
 
@@ -68,6 +68,7 @@ class LogOptions:
             actions=self.actions,
             decimal=self.decimal,
             encoding=self.encoding,
+            late_rewards=late_rewards,
         )
         for note in log.notes:
             say(f"note: {note}")

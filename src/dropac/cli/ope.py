@@ -38,6 +38,8 @@ class Ope:
     """Score sampled actions, in place of the deterministic ones."""
     assume_no_confounding: Switch = False
     """State that nothing but the observations drove the logged actions. Fitted propensities are reliable only then."""
+    late_rewards: Switch = False
+    """An empty reward cell means that nothing was paid. Rewards count at the step that pays them."""
     q_function: str | None = None
     """Your own Q(observations, actions), as module:function, in place of the fitted one."""
     updates: int | None = None
@@ -60,7 +62,7 @@ class Ope:
         if self.plot:
             check_plot_path(self.plot)
         q_function = _imported(self.q_function) if self.q_function else None
-        log = self.log_options.read(self.log)
+        log = self.log_options.read(self.log, self.late_rewards)
         ranking = evaluate(
             log,
             policies,

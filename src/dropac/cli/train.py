@@ -69,7 +69,7 @@ class Train:
 
         runs = NewRuns(options, seeds, steps, UserObjects(env, eval_env), Path(out) if out else None)
         runs.require_vacant()
-        log = None if data is None else log_options.read(data)
+        log = None if data is None else log_options.read(data, options.get("late_rewards", False))
         runs.train(Path(data).stem if data else env, log, self.json)
 
     def _options(self, arguments: list[str]) -> dict[str, Any]:

@@ -36,6 +36,22 @@ class Rows(NamedTuple):
     """How firmly the behaviour constraint applies: 0 unless the row is from a log."""
     next_action: Array
     next_log_mu: Array
+    span: Array = 0.0
+    """With late rewards: the row's place in its span, and the span's length (see `data.spans`). Otherwise empty."""
+
+
+class Step(NamedTuple):
+    """One step of an environment, on its way into the buffer."""
+
+    observation: np.ndarray
+    latent: np.ndarray
+    log_mu: float
+    reward: float
+    next_observation: np.ndarray
+    terminated: bool
+    first: bool
+    """Whether it does not follow on from the stream's last row."""
+    span: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -47,10 +63,11 @@ class RowLayout:
     actions: int
     """The number of discrete actions, or of continuous dimensions."""
     discrete: bool = False
+    late_rewards: bool = False
 
     @classmethod
-    def of(cls, spaces: Spaces) -> "RowLayout":
-        return cls(spaces.observations.categories, spaces.actions.size, spaces.actions.discrete)
+    def of(cls, spaces: Spaces, late_rewards: bool = False) -> "RowLayout":
+        return cls(spaces.observations.categories, spaces.actions.size, spaces.actions.discrete, late_rewards)
 
     @cached_property
     def features(self) -> int:
@@ -61,13 +78,13 @@ class RowLayout:
         """Where each field lies: a slice for a vector, an index for a number."""
         values = len(self.categories)
         action = 1 if self.discrete else self.actions
-        widths = Rows(values, values, action, None, None, None, None, None, action, None)
-        starts = itertools.accumulate((width or 1 for width in widths), initial=0)
-        return Rows(*(slice(s, s + w) if w else s for s, w in zip(starts, widths, strict=False)))
+        widths = Rows(values, values, action, None, None, None, None, None, action, None, 2 * self.late_rewards)
+        starts = itertools.accumulate((1 if width is None else width for width in widths), initial=0)
+        return Rows(*(s if w is None else slice(s, s + w) for s, w in zip(starts, widths, strict=False)))
 
     @property
     def width(self) -> int:
-        return self.columns[-1] + 1
+        return self.columns.span.stop
 
     def pack(self, rows: Rows) -> np.ndarray:
         packed = np.empty((len(rows.reward), self.width), np.float32)
@@ -155,30 +172,21 @@ class Replay:
     def sizes(self) -> np.ndarray:
         return np.minimum(self.added, self.capacities)
 
-    def add(
-        self,
-        stream: int,
-        observation: np.ndarray,
-        latent: np.ndarray,
-        log_mu: float,
-        reward: float,
-        next_observation: np.ndarray,
-        terminated: bool,
-        first: bool,
-    ) -> None:
-        """Appends a step. `first` says that it does not follow on from the stream's last row."""
+    def add(self, stream: int, step: Step) -> None:
         at, offset = self.layout.columns, int(self.offsets[stream])
         added, capacity = self.added[stream], self.capacities[stream]
-        action = latent.argmax() if self.layout.discrete else latent
-        if not first:
+        action = step.latent.argmax() if self.layout.discrete else step.latent
+        if not step.first:
             previous = self.rows[offset + (added - 1) % capacity]
             previous[at.continues] = 1
-            previous[at.next_action], previous[at.next_log_mu] = action, log_mu
+            previous[at.next_action], previous[at.next_log_mu] = action, step.log_mu
         row = self.rows[offset + added % capacity]
-        row[at.observation], row[at.next_observation] = observation, next_observation
-        row[at.action], row[at.log_mu] = action, log_mu
-        row[at.reward], row[at.terminated] = reward, terminated
+        row[at.observation], row[at.next_observation] = step.observation, step.next_observation
+        row[at.action], row[at.log_mu] = action, step.log_mu
+        row[at.reward], row[at.terminated] = step.reward, step.terminated
         row[at.continues :] = 0
+        if step.span:
+            row[at.span] = step.span
         self.added[stream] += 1
 
     def sample(self, rng: np.random.Generator, batches: int, window: int, windows: int) -> np.ndarray:

@@ -110,6 +110,8 @@ def diagnose(
     if picture is not None:
         require_new_file(Path(picture))
     folder, *other_seeds = RunFolder.found_in(Path(path))
+    if folder.manifest().config.late_rewards:
+        raise InputError("diagnose compares targets on each step's reward, which a run with late_rewards never saw.")
     names = target_names(folder.manifest().config, targets)
     with _on_the_cpu():
         diagnosis = _diagnose_run(folder, _read_run(folder, custom_target), env, names, budget, rng, progress)

@@ -68,7 +68,7 @@ class FrozenTarget:
 
     def returns(self, windows: np.ndarray) -> np.ndarray:
         """Returns the target's value for each window, in the reward's units."""
-        return self._first_rows(windows, self._target.stats)[0] * self._reward_scale
+        return self._target.stats.to_reward_units(self._first_rows(windows, self._target.stats)[0])
 
     def trace_length(self, windows: np.ndarray) -> float:
         return float(self._first_rows(windows, self._target.stats)[1].mean())

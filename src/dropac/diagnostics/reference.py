@@ -58,7 +58,7 @@ class Pairs(NamedTuple):
         """Returns the critics' estimate as [states, actions], in the reward's units."""
         observation = np.repeat(self.observation[:, None], self.latents.shape[1], 1)
         q = run.learner.critic.min_q(critics, observation, run.learner.distribution.to_unit(self.latents))
-        return q.astype(float) * float(run.stats.reward_scale)
+        return run.stats.to_reward_units(q.astype(float))
 
 
 class Reference(NamedTuple):
@@ -138,7 +138,7 @@ class _Rollout:
     def _critic_value(self, values: np.ndarray, action: np.ndarray) -> float:
         run = self._run
         q = run.learner.critic.min_q(run.state.critics.target_params, run.stats.encoder(values), action)
-        return float(q * run.stats.reward_scale)
+        return float(run.stats.to_reward_units(q))
 
 
 def _exact_q(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
-from dropac.data.replay import Replay
+from dropac.data.replay import Replay, Step
 from dropac.envs import snapshot
 from dropac.envs.exact import ExactEnv
 from dropac.envs.noise import AutocorrelatedNoise
@@ -144,7 +144,7 @@ class Simulator:
             transition = self.step(distribution.to_unit(latent))
             transitions.append(transition)
             outcome = (transition.reward, transition.next_values, transition.terminated)
-            replay.add(stream, values, latent, distribution.log_prob(head, latent), *outcome, first=step == 0)
+            replay.add(stream, Step(values, latent, distribution.log_prob(head, latent), *outcome, first=step == 0))
             if transition.terminated or transition.truncated:
                 break
             values = transition.next_values

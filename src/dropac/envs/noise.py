@@ -6,6 +6,7 @@ Each puts the uncorrupted reward in `info["clean_reward"]`, and draws from a gen
 
 import inspect
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, SupportsFloat
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
-from dropac.checks import Finite, Fraction, NonNegative, checked
+from dropac.checks import Count, Finite, Fraction, NonNegative, checked
 from dropac.errors import InputError, did_you_mean
 from dropac.maths.streams import Purpose, stream
 
@@ -143,7 +144,33 @@ class RewardDropout(_OccasionalNoise):
         return 0.0 if self.rng.random() < self.probability else reward
 
 
-KINDS: dict[str, Callable[..., RewardNoise]] = {
+class LateReward(gym.Wrapper):
+    """Pays the total so far after every `steps` steps and when an episode ends, and 0 in between."""
+
+    def __init__(self, env: gym.Env, steps: float | None = None) -> None:
+        super().__init__(env)
+        self.steps = checked("The steps between late rewards", steps, Count | None)
+        self.owed = 0.0
+        self.waited = 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        self.owed, self.waited = 0.0, 0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        earned = as_reward(reward)
+        self.owed += earned
+        self.waited += 1
+        paid = 0.0
+        # A fault in the environment must surface at its own step.
+        if terminated or truncated or self.waited == self.steps or not math.isfinite(earned):
+            paid = self.owed
+            self.owed, self.waited = 0.0, 0
+        return observation, paid, terminated, truncated, {CLEAN_REWARD: earned} | info
+
+
+KINDS: dict[str, Callable[..., gym.Wrapper]] = {
     "gaussian": GaussianNoise,
     "heavy-tailed": HeavyTailedNoise,
     "autocorrelated": AutocorrelatedNoise,
@@ -151,6 +178,7 @@ KINDS: dict[str, Callable[..., RewardNoise]] = {
     "uniform": UniformReplacement,
     "sign-flip": SignFlip,
     "dropout": RewardDropout,
+    "late": LateReward,
 }
 
 
@@ -174,10 +202,12 @@ class Noise(NamedTuple):
         except (TypeError, ValueError):
             level, *optional = (name.upper() for name in list(signature.parameters)[1:])
             usage = f"{kind}:{level}" + "".join(f"[:{name}]" for name in optional)
-            raise InputError(f"Cannot read the noise {text!r}. Write {usage}, such as {kind}:0.5.") from None
+            raise InputError(
+                f"Cannot read the noise {text!r}. Write {usage}, such as {kind}:{40 if kind == 'late' else 0.5}."
+            ) from None
         return cls(kind, levels)
 
-    def wrap(self, env: gym.Env) -> RewardNoise:
+    def wrap(self, env: gym.Env) -> gym.Wrapper:
         """Returns `env` with this noise on its rewards."""
         return KINDS[self.kind](env, *self.levels)
 
@@ -185,20 +215,38 @@ class Noise(NamedTuple):
         return ":".join([self.kind, *(f"{level:.15g}" for level in self.levels)])
 
 
+def parse_noises(text: str) -> list[Noise]:
+    """Reads a noise option, in which + joins kinds, as in `gaussian:3+late:40`. They apply from left to right."""
+    return [Noise.parse(part) for part in re.split(r"\+(?=\s*[A-Za-z])", text)]
+
+
 def with_noise(env: gym.Env, noise: str | None) -> gym.Env:
     """Returns `env` with the noise that the option `noise` names, such as `gaussian:3`, or as it is for None."""
-    return env if noise is None else Noise.parse(noise).wrap(env)
+    for each in [] if noise is None else parse_noises(noise):
+        env = each.wrap(env)
+    return env
 
 
 def corrupted_rewards(log: "Log", noise: str, seed: int) -> np.ndarray:
-    """Returns the rewards of `log` as the wrapper for `noise` would have given them after a reset with `seed`."""
-    wrapper = Noise.parse(noise).wrap(gym.Env())
-    # A log builds its observations on demand, and they can be large.
-    observations = log.next_observations if isinstance(wrapper, StateDependentNoise) else np.empty((len(log), 0))
-    wrapper.observation_space = gym.spaces.Box(-np.inf, np.inf, observations.shape[1:])
+    """Returns the rewards of `log` as the wrappers for `noise` would have given them after a reset with `seed`."""
+    env = with_noise(_ReplayedLog(log), noise)
     rewards = np.empty(len(log))
     for row, step in enumerate(log.steps):
         if step == 0:
-            wrapper.reset(seed=None if row else seed)
-        rewards[row] = wrapper.corrupt(log.rewards[row], observations[row])
+            env.reset(seed=None if row else seed)
+        rewards[row] = env.step(None)[1]
     return rewards
+
+
+class _ReplayedLog(gym.Env):
+    """Gives a log's rows one after another, whatever the action."""
+
+    def __init__(self, log: "Log") -> None:
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, log.next_values.shape[1:])
+        self._rows = zip(log.next_values, log.rewards.tolist(), log.terminated, log.truncated, strict=True)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        return None, {}
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        return *next(self._rows), {}

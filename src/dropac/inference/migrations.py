@@ -35,10 +35,12 @@ def _upgrade_policy(policy: Tree) -> Spaces:
     observations["origin"] = np.zeros(len(Spaces.from_tree(policy["spaces"]).observations.columns))
     spaces = Spaces.from_tree(policy["spaces"])
     policy["encoder"] = _encoder(policy.pop("normaliser"), spaces)
+    policy["value_offset"] = 0.0
     training = policy["training"]
     if "learner" in training:
         arrays = training["learner"].items()
         training["learner"] = {_array_name(name): array for name, array in arrays}
+        training["statistics"] |= {"last_rewards": None, "value_offset": 0.0}
     return spaces
 
 

@@ -56,6 +56,8 @@ class Policy:
     """Fingerprints of the logged episodes that it was trained or selected on, which `ope` leaves out."""
     training: dict[str, Any] = field(default_factory=dict)
     """The optimisers, models and running statistics with which `SAC.load` goes on learning."""
+    value_offset: float = 0.0
+    """The constant that the critics' outputs leave out."""
     rng: np.random.Generator | None = None
     """The source of sampled actions. Unless given, it follows from the run's seed and step."""
 
@@ -84,7 +86,7 @@ class Policy:
         if values.shape[:-1] != unit.shape[:-1]:
             raise InputError("q_value needs one action for each observation.")
         network = q_network_of(self.config, self.spaces.actions.size, self.spaces.actions.discrete)
-        return network.min_q(self.critics, self.encoder(values), unit) * self.reward_scale
+        return network.min_q(self.critics, self.encoder(values), unit) * self.reward_scale + self.value_offset
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes one self-contained file, and returns its path. A name with no extension gets `.safetensors`."""
@@ -149,6 +151,7 @@ class Policy:
             "actor": self.actor,
             "critics": self.critics,
             "reward_scale": self.reward_scale,
+            "value_offset": self.value_offset,
             "steps": self.steps,
             "env_id": self.env_id,
             "seen": self.seen,
@@ -164,6 +167,7 @@ class Policy:
             actor=as_params(tree["actor"]),
             critics=tuple(map(as_params, tree["critics"])),
             reward_scale=tree["reward_scale"],
+            value_offset=tree["value_offset"],
             steps=tree["steps"],
             env_id=tree["env_id"],
             seen=tree["seen"],

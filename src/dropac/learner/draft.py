@@ -46,9 +46,10 @@ class ValueModel(Model):
             proposal = learner.actor.propose(learner.policy_head(state, observation), noise)
             return self.q(of, observation, proposal.action) + state.alpha * proposal.entropy_bonus
 
-        reward = learner.predicted_reward(state, batch, stats) / stats.reward_scale
+        discount = self.config.gamma * (1 - batch.raw.terminated)
+        reward = stats.to_critic_units(learner.predicted_reward(state, batch, stats), discount)
         next_value = soft_value(own.target_params, batch.next_observation, noise[1])
-        q_target = reward + self.config.gamma * (1 - batch.raw.terminated) * next_value
+        q_target = reward + discount * next_value
         value_target = soft_value(own.params, batch.observation, noise[0])
         q_error = self.q(params, batch.observation, batch.action) - q_target
         return jnp.mean(q_error**2 + (self.value(params, batch.observation) - value_target) ** 2)

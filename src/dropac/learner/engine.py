@@ -12,6 +12,7 @@ import numpy as np
 
 from dropac.config import Config
 from dropac.data.replay import Replay
+from dropac.data.spans import span_positions
 from dropac.learner.devices import compiled, find_device
 from dropac.learner.learner import Learner
 from dropac.learner.state import LearnerState, Minibatch, RunningStats, TrainState
@@ -56,10 +57,14 @@ def sample_indices(learner: Learner, replay: Replay, block: int) -> BatchIndices
     positions = replay.positions(rng, updates, config.window, config.batch_size // config.window, config.recency)
     continuous_actions = 0 if layout.discrete else layout.actions
     noise = rng.standard_normal((*shape[:2], 2, config.batch_size, continuous_actions), np.float32)
-    if not learner.models or config.model_batch == "shared":
+    if not learner.models or (config.model_batch == "shared" and not config.late_rewards):
         return BatchIndices(positions.reshape(shape), noise, None)
-    model_positions = replay.positions(stream(config.seed, Purpose.MODEL_SAMPLING, block), updates, 1, shape[-1])
-    return BatchIndices(positions.reshape(shape), noise, model_positions.reshape(shape))
+    model_rng = stream(config.seed, Purpose.MODEL_SAMPLING, block)
+    if config.late_rewards:
+        model_positions = span_positions(replay, model_rng, updates)
+    else:
+        model_positions = replay.positions(model_rng, updates, 1, config.batch_size)
+    return BatchIndices(positions.reshape(shape), noise, model_positions.reshape(*shape[:2], -1))
 
 
 def sample_block(learner: Learner, replay: Replay, block: int) -> Minibatch:

@@ -1,6 +1,6 @@
 """A learner is an actor, a critic, a critic target and that target's models, chosen by the settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -61,6 +61,9 @@ class Learner:
         if config.schedule == "custom" and schedule is None:
             raise InputError("A schedule is code, which no file holds. Pass it in Python, as learning_rate=.")
         target = target or TARGETS[config.target]
+        if config.late_rewards and target.models == "none":
+            raise InputError("late_rewards needs a target with a reward model. Give it models='reward'.")
+        layout = replace(layout, late_rewards=config.late_rewards)
         return cls(
             config=config,
             layout=layout,

@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from dropac.config import Config
 from dropac.data.replay import RowLayout
+from dropac.data.spans import ROWS_PER_SPAN
 from dropac.inference.network import MLP, Affine, Params, plain_affine
 from dropac.learner.critics import trained_affine
 from dropac.learner.state import Batch, LearnerState, RunningStats
@@ -72,7 +73,11 @@ class RewardModel(Model):
     def loss(self, params: Params, inputs: ModelInputs) -> Float[Array, ""]:
         """Equation 3.3. Squared error, because clipping or a median picks the wrong action when a reward is rare."""
         predicted = self.predict(params, inputs.batch, inputs.stats, trained_affine)
-        return (((predicted - inputs.batch.raw.reward) / inputs.stats.reward_spread) ** 2).mean()
+        errors = (predicted - inputs.batch.raw.reward) / inputs.stats.reward_spread
+        if self.config.late_rewards:
+            # Only each span's mean reward is known.
+            errors = errors.reshape(-1, ROWS_PER_SPAN).mean(1)
+        return (errors**2).mean()
 
     def weight_decay(self, stats: RunningStats) -> Array:
         # Adam divides by the gradient's size, so the same decay restrains the model more when rewards are noisier.

@@ -45,7 +45,7 @@ class Population:
         traced = [config.traced_values() for config in configs]
         values = {name: [each[name] for each in traced] for name in traced[0]}
         self._settings = {name: np.array(each, np.float32) for name, each in values.items() if len(set(each)) > 1}
-        self._rows_shape = (self.members, capacity, layout.width)
+        self._rows_shape = (self.members, capacity, self.learner.layout.width)
         stats = RunningStats(Encoder.identity(layout.categories), *np.ones(len(RunningStats._fields) - 1, np.float32))
         indices = sample_indices(self.learner, example_replay(self.learner), 0)
         self.inputs: Inputs = self._stacked_shapes(Inputs(stats, indices))

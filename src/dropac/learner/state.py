@@ -42,7 +42,7 @@ class TrainState(NamedTuple):
         if weight_decay is not None:
             kept = 1 - jax.numpy.minimum(learning_rate * weight_decay, 1)
             params = jax.tree.map(lambda array: array * kept if array.ndim == 2 else array, params)
-        return TrainState(params, self.target_params, adam)  # type: ignore[arg-type]
+        return TrainState(params, self.target_params, adam)
 
     def soft_update(self, tau: Array) -> "TrainState":
         """Moves the target network a share `tau` of the way to the parameters."""
@@ -76,6 +76,15 @@ class RunningStats(NamedTuple):
     """η, the share of the reward model's residual that is kept."""
     reward_decay: Array = 0.0
     """The reward model's weight decay."""
+    value_offset: Array = 0.0
+    """Critics learn Q less this constant, so that an offset in the rewards does not hide their differences."""
+
+    def to_critic_units(self, reward: Array, discount: Array) -> Array:
+        """Returns the reward whose returns are (Q − value_offset) / reward_scale. A termination forgoes the offset."""
+        return (reward - (1 - discount) * self.value_offset) / self.reward_scale
+
+    def to_reward_units(self, q: Array) -> Array:
+        return q * self.reward_scale + self.value_offset
 
 
 class Minibatch(NamedTuple):
@@ -85,7 +94,7 @@ class Minibatch(NamedTuple):
     """Packed rows: the first step of every window, then the second, and so on."""
     noise: Float[Array, "... 2 batch actions"]
     """Standard normal, for the continuous actions proposed at s and at s′."""
-    model_rows: Float[Array, "... batch width"] | None
+    model_rows: Float[Array, "... model_batch width"] | None
     """The models' own minibatch, if they have one."""
     rarity: Float[Array, "... batch choices"] | None = None
     """How rarely a log takes each discrete action at these rows, for the behaviour constraint."""

@@ -52,7 +52,7 @@ def update_critic(
     critics, loss, q = learner.critic.update(state.critics, batch.observation, batch.action, returns.ravel(), rate)
     state = update_models(learner, stats, state, minibatch, rate)._replace(critics=critics)
     trace_length = jnp.ones(()) if trace is None else trace_lengths(trace).mean()
-    return state, {"critic_loss": loss, "q": q * stats.reward_scale, "trace_length": trace_length}
+    return state, {"critic_loss": loss, "q": stats.to_reward_units(q), "trace_length": trace_length}
 
 
 def target_terms(
@@ -70,10 +70,11 @@ def target_terms(
     proposal = learner.actor.propose(next_head, noise[1])
     next_q = partial(learner.critic.min_q, state.critics.target_params, batch.next_observation)
     bonus = state.alpha * proposal.entropy_bonus
+    discount = learner.config.gamma * (1 - rows.terminated)
     terms = Terms(
-        reward=rows.reward / stats.reward_scale,
-        denoised_reward=denoised / stats.reward_scale,
-        discount=learner.config.gamma * (1 - rows.terminated),
+        reward=stats.to_critic_units(rows.reward, discount),
+        denoised_reward=stats.to_critic_units(denoised, discount),
+        discount=discount,
         continues=rows.continues,
         next_value=next_q(proposal.action) + bonus,
         next_q=next_q(batch.next_action),

@@ -32,8 +32,3 @@ class Moments(NamedTuple):
         """Returns the standard deviation, or 1 where the values vary by no more than float32 rounding."""
         std = np.sqrt(self.variance)
         return np.where(std > 1e-7 * np.abs(self.mean) + 1e-20, std, 1.0)
-
-    def magnitude(self) -> np.ndarray:
-        """Returns the root mean square, or 1 where every value is 0."""
-        root_mean_square = np.sqrt(self.variance + self.mean**2)
-        return np.where(root_mean_square > 1e-20, root_mean_square, 1.0)

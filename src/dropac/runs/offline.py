@@ -87,4 +87,4 @@ def _replay(log: Log, spaces: Spaces, learner: Learner, config: Config) -> Repla
     propensities, logging_policy = training_propensities(log, FitOptions(config.seed, config.device))
     for note in propensities.notes:
         warnings.warn(note, stacklevel=5)
-    return replay_of(log, spaces, learner.distribution, propensities.log_propensities, logging_policy)
+    return replay_of(log, spaces, learner.layout, learner.distribution, propensities.log_propensities, logging_policy)

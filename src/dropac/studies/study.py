@@ -157,12 +157,12 @@ def _normalised(name: str, value: Any) -> Any:
 
 def _normalised_noise(text: str) -> str | None:
     # It imports Gymnasium, which `dropac --help` must not wait for.
-    from dropac.envs.noise import Noise
+    from dropac.envs.noise import parse_noises
 
     if text.strip().lower() in ("none", "0"):
         return None
-    noise = Noise.parse(text)
-    return None if noise.kind == "gaussian" and not any(noise.levels) else str(noise)
+    noises = [noise for noise in parse_noises(text) if noise.kind != "gaussian" or any(noise.levels)]
+    return "+".join(map(str, noises)) or None
 
 
 def _find_file(source: str) -> Path:

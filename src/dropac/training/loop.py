@@ -6,6 +6,7 @@ saving or evaluating a run does not change it, and learn(a) followed by learn(b)
 """
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import optax
 
 from dropac.data.replay import Replay
+from dropac.data.spans import look_late
 from dropac.errors import TrainingError
 from dropac.inference.encoder import Encoder
 from dropac.inference.network import Params, as_params
@@ -32,6 +34,7 @@ Scorer = Callable[[Policy], Score | None]
 
 _DIVERGED = 1e4
 """Q has diverged at this multiple of the largest value that the rewards so far allow."""
+_ROWS_TO_JUDGE = 100_000
 _WRITE_EVERY = 64
 """The most calls of `advance` whose rows wait outside the buffer."""
 
@@ -177,7 +180,7 @@ class Loop:
         state = self.state
         before = state.steps
         records = self._step_source()
-        while (state.blocks + 1) * self.block_updates <= state.pace.updates_at(state.steps):
+        while (state.blocks + 1) * self.block_updates <= state.pace.updates_at(state.steps) and self._has_rows():
             self._start_block()
         if state.blocks and state.steps // self.config.log_every > before // self.config.log_every:
             records.append(self._train_record())
@@ -220,6 +223,7 @@ class Loop:
                 actor=self.learner.actor.saved_params(learner_state),
                 critics=learner_state.critics.params,
                 reward_scale=float(self.stats.reward_scale),
+                value_offset=float(self.stats.value_offset),
                 steps=self.state.steps,
                 env_id=self.env_id,
                 seen=self.seen,
@@ -258,6 +262,11 @@ class Loop:
         self.source.write(self.replay)
         self._unwritten_steps = 0
 
+    def _has_rows(self) -> bool:
+        """With late rewards, the buffer stays empty until the first payment."""
+        self._write_rows()
+        return any(self.replay.added)
+
     def _ring_capacities(self, count: int) -> list[int]:
         return [max(self.config.buffer_size // count, 1)] * count
 
@@ -269,7 +278,8 @@ class Loop:
     def _start_block(self) -> None:
         state = self.state
         self.mid_update = True
-        self._write_rows()
+        if state.blocks == 0:
+            self._warn_if_rewards_look_late()
         self._observe_new_rows()
         stats = self.statistics.current()
         self.engine.start(stats, self.replay, state.blocks)
@@ -279,6 +289,15 @@ class Loop:
         self.stats = stats
         state.blocks += 1
 
+    def _warn_if_rewards_look_late(self) -> None:
+        first_rows = self.replay.rows[: min(self.replay.sizes[0], _ROWS_TO_JUDGE)]
+        if not self.config.late_rewards and look_late(self.learner.layout.unpack(first_rows)):
+            warnings.warn(
+                "Rewards come only now and then, and in varying amounts. If each one is the total for the steps since "
+                "the last, --late-rewards (in Python, late_rewards=True) learns far better.",
+                stacklevel=1,
+            )
+
     def _observe_new_rows(self) -> None:
         """Measures the reward model's errors, and then adds the new rows to the running statistics."""
         state = self.state
@@ -286,7 +305,7 @@ class Loop:
         state.observed_rows = list(self.replay.added)
         scored = self.source.rows_to_score(self.replay, new_rows, state.blocks)
         # The acting copy of the reward model is untrained until two blocks have started.
-        if len(scored) and state.reward_model is not None and state.blocks > 1:
+        if len(scored) and state.reward_model is not None and state.blocks > 1 and not self.config.late_rewards:
             batch = self.learner.encode(scored, self.stats)
             predicted = self.learner.reward_model.predict(state.reward_model, batch, self.stats)
             self.statistics.score(batch.raw.reward, predicted)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dropac.data.replay import UNKNOWN_LOG_MU, Replay
+from dropac.data.replay import UNKNOWN_LOG_MU, Replay, Step
+from dropac.data.spans import OpenSpan
 from dropac.envs import snapshot
 from dropac.envs.stepping import Stepper, Transition
 from dropac.errors import InputError, TrainingError
@@ -106,6 +107,8 @@ class Collector(Source):
         self.warmup_policy = warmup_policy
         self.rng = stream(seed, Purpose.EXPLORATION)
         self.unwritten: list[_Step] = []
+        self.open_spans = [OpenSpan() for _ in range(stepper.count)] if learner.layout.late_rewards else []
+        """With late rewards: each environment's steps that wait for their payment."""
 
     def step(self, actor: Actor | None, step: int) -> tuple[int, list[Episode]]:
         episodes = self.episodes
@@ -125,9 +128,12 @@ class Collector(Source):
         for (values, choice, transitions, is_first), log_mu in zip(steps, self._log_mus(steps), strict=True):
             first_stream = len(replay.capacities) - len(transitions)
             for i, transition in enumerate(transitions):
-                if transition is not None:
-                    outcome = (transition.reward, transition.next_values, transition.terminated)
-                    replay.add(first_stream + i, values[i], choice.latents[i], log_mu[i], *outcome, is_first[i])
+                if transition is None:
+                    continue
+                outcome = (transition.reward, transition.next_values, transition.terminated)
+                step = Step(values[i], choice.latents[i], log_mu[i], *outcome, is_first[i])
+                for ready in self.open_spans[i].add(step, transition.truncated) if self.open_spans else (step,):
+                    replay.add(first_stream + i, ready)
 
     def rows_to_score(self, replay: Replay, new_rows: np.ndarray, block: int) -> np.ndarray:
         # The model has not trained on these yet, so its errors on them are honest.
@@ -139,11 +145,14 @@ class Collector(Source):
             "begun": bool(self.episodes.running),
             "episodes": self.episodes.to_tree(),
             "normalisers": snapshot.capture_statistics(self.episodes.stepper.envs),
+            "open_spans": [span.to_tree() for span in self.open_spans],
         }
 
     def restore(self, tree: dict[str, Any]) -> bool:
         """Takes up a saved state. Returns False if episodes that were under way could not be restored."""
         self.rng = tree["rng"]
+        if len(tree.get("open_spans", ())) == len(self.open_spans):
+            self.open_spans = [OpenSpan(**span) for span in tree.get("open_spans", ())]
         snapshot.restore_statistics(self.episodes.stepper.envs, tree.get("normalisers", []))
         return not tree["begun"] or self.episodes.restore(tree["episodes"])
 

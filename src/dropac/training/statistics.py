@@ -1,5 +1,6 @@
 """Running statistics of the data so far, from which the encoder, the reward's scale and η follow."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from dropac.maths.moments import Moments
 
 _USUAL_ROWS = 10_000
 """At this many rewards, the reward model's decay is `reward_decay`. It then falls as their mean's error does."""
+_WORTH_A_NEW_OFFSET = 30
+"""A new value offset must make the rewards this many times smaller, because the critics have to adapt to it."""
 
 
 class Statistics:
@@ -22,6 +25,9 @@ class Statistics:
         self.layout = spaces.observations
         self.observations = Moments.empty(self.layout.size)
         self.rewards = Moments.empty()
+        self.last_rewards: Moments | None = Moments.empty()
+        """The rewards of steps that terminated. None for a run of format version 3 or below, which lacks them."""
+        self.value_offset = 0.0
         self.largest_reward = 0.0
         self.scored = np.zeros((2, 0))
         """Recent rewards, and the reward model's residuals on them."""
@@ -31,6 +37,10 @@ class Statistics:
         self.observations = self.observations.merged(self._one_hot.moments(rows.observation))
         self.rewards = self.rewards.merged(Moments.of(rows.reward))
         self.largest_reward = max(self.largest_reward, float(np.abs(rows.reward).max()))
+        if self.last_rewards is not None and rows.terminated.any():
+            self.last_rewards = self.last_rewards.merged(Moments.of(rows.reward[rows.terminated > 0]))
+        if self.last_rewards is not None and self.config.scale_rewards and self.rewards.variance > 0:
+            self._choose_offset()
 
     def score(self, rewards: np.ndarray, predicted: np.ndarray) -> None:
         """Records the reward model's errors on consecutive rewards."""
@@ -45,20 +55,24 @@ class Statistics:
         eta = config.eta
         if eta is None:
             eta = adapted_eta(self.scored[0], self.scored[1], float(rewards.variance))
+        magnitude = self._magnitude(self.value_offset)
         return RunningStats(
             encoder=self._encoder(),
             reward_mean=np.float32(rewards.mean),
             # The floor keeps the reward model's errors small beside a reward that never varies.
-            reward_spread=np.float32(max(np.sqrt(rewards.variance), 1e-3 * rewards.magnitude())),
-            reward_scale=np.float32(config.reward_unit * rewards.magnitude() if config.scale_rewards else 1),
+            reward_spread=np.float32(max(np.sqrt(rewards.variance), 1e-3 * magnitude)),
+            reward_scale=np.float32(config.reward_unit * magnitude if config.scale_rewards else 1),
             eta=np.float32(eta),
             reward_decay=np.float32(config.reward_decay * np.sqrt(_USUAL_ROWS / max(rewards.total, _USUAL_ROWS / 5))),
+            value_offset=np.float32(self.value_offset),
         )
 
     def to_tree(self) -> dict[str, Any]:
         return {
             "observations": self.observations,
             "rewards": self.rewards,
+            "last_rewards": self.last_rewards,
+            "value_offset": self.value_offset,
             "largest_reward": self.largest_reward,
             "scored": self.scored,
         }
@@ -66,8 +80,32 @@ class Statistics:
     def restore(self, tree: dict[str, Any]) -> None:
         self.observations = Moments(*tree["observations"])
         self.rewards = Moments(*tree["rewards"])
+        self.last_rewards = tree["last_rewards"] and Moments(*tree["last_rewards"])
+        self.value_offset = tree["value_offset"]
         self.largest_reward = tree["largest_reward"]
         self.scored = tree["scored"]
+
+    def _choose_offset(self) -> None:
+        """The critics see r − k · offset, where k is 1 − γ, or 1 at a termination. Least squares makes that small."""
+        mean_rk, mean_kk = self._offset_moments()
+        best = mean_rk / mean_kk if mean_kk else 0.0
+        if self._magnitude(self.value_offset) > _WORTH_A_NEW_OFFSET * self._magnitude(best):
+            self.value_offset = best
+
+    def _offset_moments(self) -> tuple[float, float]:
+        """Returns the means of r · k and of k²."""
+        assert self.last_rewards is not None
+        share = self.last_rewards.total / self.rewards.total
+        k = 1 - self.config.gamma
+        return float(k * self.rewards.mean + (1 - k) * share * self.last_rewards.mean), k**2 + (1 - k**2) * share
+
+    def _magnitude(self, offset: float) -> float:
+        """Returns the root mean square of the rewards that the critics would see, or 1 if they are all 0."""
+        mean_square = float(self.rewards.variance + self.rewards.mean**2)
+        if offset:
+            mean_rk, mean_kk = self._offset_moments()
+            mean_square += offset * (offset * mean_kk - 2 * mean_rk)
+        return math.sqrt(mean_square) if mean_square > 1e-40 else 1.0
 
     def _encoder(self) -> Encoder:
         if not self.config.normalise_observations:

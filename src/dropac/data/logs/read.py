@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from dropac.data.logs.actions import read_actions, read_log_propensities
 from dropac.data.logs.arrays import frame_table, hdf5_table, mapping_table, npz_table, parquet_table
-from dropac.data.logs.cells import Cells
+from dropac.data.logs.cells import NEEDS_VALUE, Cells
 from dropac.data.logs.episodes import TOLERATED_SHARE, Episodes, find_episodes
 from dropac.data.logs.log import Log
 from dropac.data.logs.minari_data import MinariDataset, dataset_table, find_minari_folder, folder_table
@@ -71,6 +71,7 @@ def read_log(
     actions: ActionKind | None = None,
     decimal: DecimalMark | None = None,
     encoding: str | None = None,
+    late_rewards: bool = False,
 ) -> Log:
     """Reads a log with one row for each step.
 
@@ -87,6 +88,7 @@ def read_log(
         actions: The kind of action, where the values would suggest the other kind.
         decimal: The decimal mark of a CSV file whose numbers leave it open.
         encoding: The encoding of a text file that is not UTF-8, such as "cp1252" or "utf-16".
+        late_rewards: Whether an empty reward cell means that nothing was paid at that step.
 
     Returns:
         The log, sorted by episode and step. Its `notes` list the unused columns and whatever was assumed.
@@ -104,9 +106,10 @@ def read_log(
         actions=actions,
         decimal=decimal,
         encoding=encoding,
+        late_rewards=late_rewards,
     )
     if isinstance(source, Log):
-        if options != ReadOptions():
+        if options != ReadOptions(late_rewards=late_rewards):
             raise InputError("This log has been read already. Give the options with its file, frame or arrays.")
         return source
     with _open_table(source, options) as table:
@@ -185,7 +188,7 @@ def _assemble(table: Table, options: ReadOptions) -> Log:
     if rows == 0:
         raise InputError("The log has no rows. Give one with a row for each step.")
     roles = _without_blank_propensities(table, roles)
-    rewards = table[roles.single["reward"]].finite_numbers()
+    rewards = _rewards(table[roles.single["reward"]], options)
     actions = read_actions(table, roles, options)
     log_propensities = read_log_propensities(table, roles.single, actions, options)
     episodes = find_episodes(table, rows, roles.single, options)
@@ -218,6 +221,14 @@ def _assemble(table: Table, options: ReadOptions) -> Log:
         unused={name: values[order] for name, values in _unused_values(table, spare, rows)} if needs_unused else {},
         source_rows=order,
     )
+
+
+def _rewards(cells: Cells, options: ReadOptions) -> NDArray[np.float64]:
+    rewards = cells.finite_numbers(may_be_empty=True)
+    if options.late_rewards:
+        return np.nan_to_num(rewards)
+    cells.refuse(np.isnan(rewards), f"{NEEDS_VALUE} If it means that nothing was paid yet, give --late-rewards.")
+    return rewards
 
 
 def _without_blank_propensities(table: Table, roles: Roles) -> Roles:

@@ -58,6 +58,7 @@ class ReadOptions:
     actions: ActionKind | None = None
     decimal: DecimalMark | None = None
     encoding: str | None = None
+    late_rewards: bool = False
 
     def __post_init__(self) -> None:
         _check_choice("--ends", self.ends, get_args(Ends))

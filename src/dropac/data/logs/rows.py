@@ -6,6 +6,7 @@ import numpy as np
 
 from dropac.data.logs.log import Log
 from dropac.data.replay import LoggingPolicy, Replay, RowLayout, Rows
+from dropac.data.spans import with_spans
 from dropac.errors import InputError
 from dropac.inference.actions import Actions, BoxActions, Choices
 from dropac.inference.encoder import Encoder
@@ -51,6 +52,7 @@ def network_inputs(log: Log) -> tuple[np.ndarray, Encoder]:
 def replay_of(
     log: Log,
     spaces: Spaces,
+    layout: RowLayout,
     distribution: Distribution,
     log_propensities: np.ndarray,
     logging_policy: LoggingPolicy | None,
@@ -68,7 +70,7 @@ def replay_of(
         indices = actions.indices(np.array(log.schema.action_labels))
         order = np.full(actions.size, -1)
         order[indices] = np.arange(len(indices))
-        logging_policy = logging_policy.reordered(order)._replace(states=logging_policy.states[usable])
+        logging_policy = logging_policy.reordered(order)
         action, log_mu, constraint = indices[log.actions, None], log_propensities, 1.0
     else:
         unit = actions.to_unit(log.actions.reshape(-1, *actions.shape))
@@ -88,7 +90,9 @@ def replay_of(
         next_action=np.roll(action, -1, 0) * continues[:, None],
         next_log_mu=np.roll(log_mu, -1) * continues,
     )
-    layout = RowLayout.of(spaces)
+    if layout.late_rewards:
+        rows, usable = with_spans(rows, log.terminated | log.truncated, usable)
+    logging_policy = logging_policy and logging_policy._replace(states=logging_policy.states[usable])
     return Replay.holding(layout, layout.pack(rows)[slice(None) if usable.all() else usable], logging_policy)
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dropac.envs.noise import Noise
+from dropac.envs.noise import parse_noises
 from dropac.envs.source import resolved_id
 from dropac.errors import InputError
 from dropac.runs.folder import Manifest, RunFolder
@@ -28,12 +28,16 @@ class NoiseSetting(NamedTuple):
     kind: str = ""
     arguments: tuple[float, ...] = ()
     level: float = 0.0
+    """Infinite where no one number gives it: then `kind` is the whole option."""
 
     @classmethod
     def of(cls, option: str | None) -> "NoiseSetting":
         if option is None:
             return cls()
-        kind, (level, *arguments) = Noise.parse(option)
+        first, *others = parse_noises(option)
+        if others or not first.levels:
+            return cls("+".join(map(str, [first, *others])), level=math.inf)
+        kind, (level, *arguments) = first
         # Further arguments, such as a mean, can corrupt the reward at level 0 too.
         return cls(kind, tuple(arguments), level) if level or arguments else cls()
 
@@ -41,6 +45,8 @@ class NoiseSetting(NamedTuple):
         return ":".join([self.kind, level, *map(value_in_words, self.arguments)])
 
     def __str__(self) -> str:
+        if math.isinf(self.level):
+            return self.kind
         return self.with_level(value_in_words(self.level)) if self.kind else "no noise"
 
 

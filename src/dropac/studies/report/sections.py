@@ -188,7 +188,7 @@ def _curve_picture(groups: Sequence[Group], palette: Palette, clock: Clock) -> P
 
 def _against_noise(results: Results, palette: Palette) -> Section:
     clean = [group for group in results.scored_groups if not group.noise.kind]
-    noisy = [group for group in results.scored_groups if group.noise.kind]
+    noisy = [group for group in results.scored_groups if group.noise.kind and np.isfinite(group.noise.level)]
     pictures = []
     for at_zero, members in grouped(noisy, lambda group: group.noise._replace(level=0.0)).items():
         groups = members if any(group.noise == at_zero for group in members) else clean + members
