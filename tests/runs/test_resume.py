@@ -186,7 +186,9 @@ def test_the_best_policy_is_chosen_on_observed_rewards(tmp_path):
     assert (dropac.load(folder.best).steps, dropac.load(folder.policy).steps) == (20, 100)
 
 
-@pytest.mark.parametrize(("version", "settings"), [(1, (0, 1, 1, -0.5)), (2, (2, 1, 1, -0.5)), (3, (2, 4, 0.004, 0))])
+@pytest.mark.parametrize(
+    ("version", "settings"), [(1, (0, 1, 1, -0.5)), (2, (2, 1, 1, -0.5)), (3, (2, 4, 0.004, 0)), (4, (2, 4, 0.004, 0))]
+)
 def test_a_run_of_each_format_goes_on_with_its_own_settings(version, settings, tmp_path):
     run = shutil.copytree(Path(__file__).parents[1] / "fixtures" / f"format-{version}", tmp_path / "run")
     agent = dropac.resume(run)
