@@ -210,7 +210,7 @@ def update_schedule(schedule: ProgressSchedule, loop: Loop, goal: int, step_offs
     progress_left = 1 - (steps + step_offset) / max(goal + step_offset, 1)
     rates = np.array([checked("learning_rate", float(schedule(left)), NonNegative) for left in progress_left])
     started = loop.state.blocks * loop.block_updates
-    updates = loop.updates() + np.array([max(loop.state.pace.updates_at(step) - started, 0) for step in steps])
+    updates = loop.updates() + np.array([max(loop.state.pace.updates_at(step) - started, 0) for step in steps.tolist()])
     return lambda count: jnp.interp(count, updates, rates)
 
 

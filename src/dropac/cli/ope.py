@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
-from dropac.cli.log_options import LogFlags, LogOptions, Repeatable
-from dropac.cli.options import Switch
+from dropac.cli.options import LogFlags, LogOptions, Repeatable, Switch
 from dropac.cli.output import number, print_result, table, with_interval
 from dropac.errors import InputError, did_you_mean
 from dropac.settings import Device

@@ -8,8 +8,7 @@ from typing import Annotated, Any
 import tyro
 
 from dropac.checks import Count, checked
-from dropac.cli.log_options import LogFlags, LogOptions
-from dropac.cli.options import FLAT, Pairs, Settings, Switch, keyword_arguments, typed_flags
+from dropac.cli.options import FLAT, LogFlags, LogOptions, Pairs, Settings, Switch, keyword_arguments, typed_flags
 from dropac.errors import InputError
 
 

@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import gymnasium as gym
@@ -86,7 +87,7 @@ def find_reference(
     rounds: list[list[list[tuple[float, float]]]] = []
     while len(rounds) < _MIN_ROLLOUTS or rollout.steps < steps:
         # The actions at one state share a seed, which makes the differences between them more precise.
-        starts = zip(states, actions, rng.integers(2**62, size=len(states)), strict=True)
+        starts = zip(states, actions, rng.integers(2**62, size=len(states)).tolist(), strict=True)
         rounds.append([[rollout(state, action, seed) for action in choices] for state, choices, seed in starts])
     values, discounts = np.moveaxis(np.array(rounds), -1, 0)
     return Reference("rollouts", values, float(discounts.mean()))
@@ -109,7 +110,7 @@ class _Rollout:
         rng = np.random.default_rng(seed)
         self._simulator.restore(start, rng)
         self.steps += _RESTORE_COST
-        draw = rng.gumbel if self._run.learner.layout.discrete else rng.standard_normal
+        draw: Callable[..., np.ndarray] = rng.gumbel if self._run.learner.layout.discrete else rng.standard_normal
         total = 0.0
         discount = 1.0
         for noise in draw(size=(self._horizon, len(action))).astype(np.float32):

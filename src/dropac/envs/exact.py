@@ -195,7 +195,7 @@ class LinearQuadratic:
         """Returns P and c in V^π(s) = −(sᵀ P s + c), with `horizon` steps left or with no limit."""
         identity = np.eye(len(self.dynamics))
         closed = self.dynamics + self.control @ gain
-        variance = np.broadcast_to(np.square(std), len(gain))
+        variance = np.broadcast_to(np.asarray(std, float) ** 2, len(gain))
         cost = self.state_cost * identity + self.action_cost * gain.T @ gain
         action_cost = self.action_cost * variance
         spread = self.process_std**2 * identity + (self.control * variance) @ self.control.T

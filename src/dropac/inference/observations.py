@@ -161,7 +161,7 @@ class ObservationLayout:
         counts = np.array(self.categories)
         outside = (counts > 0) & ~((values >= 0) & (values < counts) & (values == np.rint(values)))
         if outside.any():
-            place = tuple(np.argwhere(outside)[0])
+            place = tuple(np.argwhere(outside)[0].tolist())
             raise InputError(f"{self._element_name(place[-1])} is {numbers[place]:g}, which is outside its space.")
         return self.centred(values)
 
@@ -200,7 +200,7 @@ class ObservationLayout:
         # One dot product clears nearly every observation, at a third of the cost of `isfinite`.
         if math.isfinite(np.vdot(values, values)) or np.isfinite(values).all():
             return None
-        place = tuple(np.argwhere(~np.isfinite(values))[0])
+        place = tuple(np.argwhere(~np.isfinite(values))[0].tolist())
         return f"{self._element_name(place[-1])} is {values[place]}"
 
     def to_tree(self) -> dict[str, Any]:

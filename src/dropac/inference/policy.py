@@ -20,6 +20,7 @@ from dropac.maths.distributions import Categorical, ClippedGaussian, Distributio
 from dropac.maths.streams import Purpose, stream
 
 POLICY_FILE = "policy.safetensors"
+BEST_FILE = "best.safetensors"
 _SUFFIX = ".safetensors"
 
 

@@ -87,7 +87,7 @@ def stated_fault(log: Log, table: Table | None, fitted_likelihood: Callable[[], 
 def _could_be_constant(log: Log, stated: float, fitted_likelihood: Callable[[], float]) -> bool:
     """A constant is right only for a policy that is uniform, in every state, over as many actions as it implies."""
     if log.schema.action_labels is not None:
-        return -stated > np.log(len(log.schema.action_labels)) - 0.01 or fitted_likelihood() > stated - 0.15
+        return -stated > float(np.log(len(log.schema.action_labels))) - 0.01 or fitted_likelihood() > stated - 0.15
     span = ActionRange.of(log)
     dimensions = span.varying.sum()
     slack = 1 / np.sqrt(len(log))
@@ -123,7 +123,8 @@ class _Behaviour:
             parts.append(self._fit(fold.training, rows[-1], stream(self.options.seed, Purpose.FITTED_BEHAVIOUR, place)))
         order = np.argsort(np.concatenate(rows))
         log_propensities = np.concatenate([part.log_propensities for part in parts])
-        return Propensities(log_propensities[order], np.concatenate([part.residuals for part in parts])[order])
+        residuals = np.concatenate([np.asarray(part.residuals) for part in parts])
+        return Propensities(log_propensities[order], residuals[order])
 
     def logging_policy(self, episodes: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> LoggingPolicy:
         """Fits discrete actions on the episodes that a mask marks, and returns the policy at these rows."""

@@ -127,7 +127,7 @@ def possible_values(log: Log, gamma: float) -> tuple[float, float]:
     if horizon(log) == 1:
         return bounds[0], bounds[1]
     paid_steps = discounted_steps(np.array(horizon(log)), gamma) if rewards[continues(log)].any() else 1
-    return min(bounds[0], 0) * paid_steps, max(bounds[1], 0) * paid_steps
+    return float(min(bounds[0], 0) * paid_steps), float(max(bounds[1], 0) * paid_steps)
 
 
 def wpdis_draws(weights: Weights, bootstrap: Bootstrap) -> Draws:

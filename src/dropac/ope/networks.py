@@ -287,7 +287,7 @@ def _action_scaling(log: Log, limit: float = np.inf) -> Callable[[np.ndarray], n
 
 def _default_updates(log: Log, gamma: float) -> int:
     """Value travels back one step at a time, so a long horizon takes many updates, as does a large log."""
-    reach = discounted_steps(np.array(horizon(log)), gamma)
+    reach = float(discounted_steps(np.array(horizon(log)), gamma))
     worthwhile = min(_UPDATES_A_STEP * reach, len(log))
     return int(np.clip(max(worthwhile, _PASSES * len(log) / BATCH), *_UPDATE_RANGE))
 

@@ -20,7 +20,7 @@ from dropac.errors import InputError
 from dropac.inference.actions import Choices
 from dropac.inference.encoder import Encoder
 from dropac.inference.fields import Column, order_by_name
-from dropac.inference.policy import POLICY_FILE, Policy, find_policy_file, load
+from dropac.inference.policy import BEST_FILE, POLICY_FILE, Policy, find_policy_file, load
 from dropac.maths.distributions import Categorical
 from dropac.ope.decisions import (
     DRAWS,
@@ -37,7 +37,6 @@ from dropac.ope.decisions import (
 from dropac.ope.episodes import chunks
 
 UNIFORM = "uniform"
-_BEST_FILE = "best.safetensors"
 
 
 class Predictor(Protocol):
@@ -68,7 +67,7 @@ def _loaded(path: Path) -> tuple[Policy, Path]:
     """The folder of a run from a log means its best policy, because the last one has often overfitted."""
     file = find_policy_file(path)
     policy = load(file)
-    best = file.with_name(_BEST_FILE)
+    best = file.with_name(BEST_FILE)
     if path.is_dir() and file.name == POLICY_FILE and policy.seen and best.is_file():
         return load(best), best
     return policy, file

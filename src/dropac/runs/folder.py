@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from dropac.config import Config
 from dropac.errors import DropacError, InputError
 from dropac.inference.archive import FORMAT_VERSION, require_known_version, unused_path, write_atomically
-from dropac.inference.policy import POLICY_FILE
+from dropac.inference.policy import BEST_FILE, POLICY_FILE
 from dropac.settings import SETTINGS
 
 _MANIFEST = "config.json"
@@ -60,7 +60,7 @@ class RunFolder:
         self.manifest_file = path / _MANIFEST
         self.checkpoint = path / _CHECKPOINT
         self.policy = path / POLICY_FILE
-        self.best = path / "best.safetensors"
+        self.best = path / BEST_FILE
         self.metrics = path / "metrics.jsonl"
         self.timing = path / "timing.jsonl"
         self.summary = path / "summary.json"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dropac.config import Config
-from dropac.data.logs.fingerprints import Mark, remember
+from dropac.data.logs.fingerprints import Fingerprints, remember
 from dropac.data.logs.log import Log
 from dropac.data.logs.rows import replay_of, spaces_of
 from dropac.data.replay import Replay, RowLayout, require_memory
@@ -25,7 +25,7 @@ class Validation(NamedTuple):
     """Held-out episodes that score progress and choose the best policy."""
 
     log: Log
-    marks: Mark
+    fingerprints: Fingerprints
 
     def score(self, policy: Policy) -> dict[str, Any]:
         """Returns the policy's estimated value and the logging policy's.
@@ -37,7 +37,7 @@ class Validation(NamedTuple):
         return {"observed_mean": value, "logged_mean": logged_value(self.log, config.gamma)}
 
     def to_tree(self) -> dict[str, Any]:
-        return {"log": self.log.to_tree(), "marks": self.marks}
+        return {"log": self.log.to_tree(), "marks": self.fingerprints}
 
     @classmethod
     def from_tree(cls, tree: dict[str, Any]) -> "Validation":
@@ -50,7 +50,7 @@ class PreparedLog(NamedTuple):
     spaces: Spaces
     learner: Learner
     replay: Replay
-    marks: Mark
+    fingerprints: Fingerprints
     """The episodes in the buffer."""
     validation: Validation | None
 

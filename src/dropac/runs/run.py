@@ -95,7 +95,7 @@ class Run:
             env_spaces = None if objects.env is None else envs.open().spaces
             prepared = prepare_log(log, config, env_spaces, objects.target, objects.schedule)
             loop = Loop(prepared.learner, prepared.spaces, prepared.replay, id_of(objects.env), objects.engine)
-            loop.start_from_log(prepared.marks)
+            loop.start_from_log(prepared.fingerprints)
             return cls(loop, envs, objects, prepared.validation)
 
     @classmethod
@@ -369,7 +369,7 @@ class Run:
         policy = self.loop.policy()
         if self.validation and "logged_mean" in score:
             # `ope` must leave out the episodes that a policy was selected on.
-            policy = replace(policy, seen=[*policy.seen, self.validation.marks])
+            policy = replace(policy, seen=[*policy.seen, self.validation.fingerprints])
         recorder.keep_if_best(policy, score)
 
     def _warn_if_nothing_was_learned(self, first_update: int) -> None:

@@ -46,7 +46,7 @@ class Pace(NamedTuple):
     first_update: float = 0
     rate: float = 1
 
-    def updates_at(self, step: int) -> float:
+    def updates_at(self, step: float) -> float:
         return self.first_update + (step - self.first_step) * self.rate
 
     def step_of(self, updates: int) -> int:

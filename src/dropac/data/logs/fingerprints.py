@@ -1,4 +1,4 @@
-"""Hashes of episodes, and the marks by which a policy remembers the episodes that it was trained or selected on.
+"""The fingerprints by which a policy remembers the episodes that it was trained or selected on.
 
 Saved policies hold these hashes, so a change to them makes those policies forget their training data.
 
@@ -32,7 +32,7 @@ _AMBIGUOUS = (
 )
 
 
-class Mark(TypedDict):
+class Fingerprints(TypedDict):
     """Some episodes of a source log. Each array has one entry an episode, or one in all for a sum."""
 
     schema: dict[str, object]
@@ -51,69 +51,69 @@ class Seen(NamedTuple):
     doubts: list[str]
 
 
-def remember(log: "Log", source: "Log | None" = None) -> Mark:
-    """Returns a mark of the episodes of `log`. `source` is the whole log that they were drawn from, if they were."""
+def remember(log: "Log", source: "Log | None" = None) -> Fingerprints:
+    """Returns the fingerprints of the episodes of `log`. `source` is the whole log, if they are a part of one."""
     source = log if source is None else source
     return {
         "schema": log.schema.to_json(),
         "ids": _ids(log),
         "source_size": source.n_episodes,
         "contents": episode_fingerprints(log),
-        "source_sum": episode_fingerprints(source).sum(keepdims=True),
+        "source_sum": episode_fingerprints(source).sum(dtype=np.uint64, keepdims=True),
         "decisions": episode_fingerprints(log, with_rewards=False),
-        "source_decisions_sum": episode_fingerprints(source, with_rewards=False).sum(keepdims=True),
+        "source_decisions_sum": episode_fingerprints(source, with_rewards=False).sum(dtype=np.uint64, keepdims=True),
     }
 
 
-def seen_episodes(log: "Log", marks: Sequence[Mark]) -> Seen:
-    """Returns the episodes that one policy's marks cover."""
+def seen_episodes(log: "Log", seen_before: Sequence[Fingerprints]) -> Seen:
+    """Returns the episodes that one policy's fingerprints cover."""
     seen = np.zeros(log.n_episodes, bool)
     certain = True
-    for mark in marks:
+    for stored in seen_before:
         # The log keeps its own labels, which are hashed by name, so that an action new to the policy is no error.
-        schema = replace(LogSchema.from_json(mark["schema"]), action_labels=log.schema.action_labels)
-        found, is_certain = _find(log.matched_to(schema), mark, seen)
+        schema = replace(LogSchema.from_json(stored["schema"]), action_labels=log.schema.action_labels)
+        found, is_certain = _find(log.matched_to(schema), stored, seen)
         seen |= found
         certain &= is_certain
     return Seen(seen, [] if certain else [_AMBIGUOUS])
 
 
-def _find(log: "Log", mark: Mark, taken: Mask) -> tuple[Mask, bool]:
-    """Returns the marked episodes, by id where ids still hold and else by contents, and whether they are certain."""
-    is_old = "decisions" not in mark
+def _find(log: "Log", stored: Fingerprints, taken: Mask) -> tuple[Mask, bool]:
+    """Returns the known episodes, by id where ids still hold and else by contents, and whether they are certain."""
+    is_old = "decisions" not in stored
     contents = episode_fingerprints(log)
     own = contents if is_old else episode_fingerprints(log, with_rewards=False)
-    marked = mark.get("decisions", mark["contents"])
-    _, here, there = np.intersect1d(_ids(log), mark["ids"], return_indices=True)
-    agree = own[here] == marked[there]
+    known = stored.get("decisions", stored["contents"])
+    _, here, there = np.intersect1d(_ids(log), stored["ids"], return_indices=True)
+    agree = own[here] == known[there]
     if is_old:
-        agree |= _agree_but_for_rewards(log, here, marked[there], agree)
+        agree |= _agree_but_for_rewards(log, here, known[there], agree)
     by_id = np.zeros(log.n_episodes, bool)
     by_id[here[agree]] = True
-    if agree.sum() == len(marked):
+    if agree.sum() == len(known):
         return by_id, True
-    if _is_the_source(contents, mark["source_size"], mark["source_sum"]):
+    if _is_the_source(contents, stored["source_size"], stored["source_sum"]):
         # Episodes that are equal in their rewards too can stand for each other.
-        return _among(contents, mark["contents"], ~taken), True
-    by_contents = _among(own, marked, ~taken, first=by_id & agree.all())
-    is_the_source = _is_the_source(own, mark["source_size"], mark.get("source_decisions_sum", mark["source_sum"]))
-    if is_the_source or (by_contents.any() and _beyond_chance(own, marked)):
+        return _among(contents, stored["contents"], ~taken), True
+    by_contents = _among(own, known, ~taken, first=by_id & agree.all())
+    is_the_source = _is_the_source(own, stored["source_size"], stored.get("source_decisions_sum", stored["source_sum"]))
+    if is_the_source or (by_contents.any() and _beyond_chance(own, known)):
         if agree.all() and not (by_contents & ~by_id).any():
             return by_id, True
-        # An old mark misses the episodes whose rewards have changed.
-        missed = is_old and log.n_episodes >= mark["source_size"] and by_contents.sum() < len(marked)
+        # Fingerprints of format 3 miss the episodes whose rewards have changed.
+        missed = is_old and log.n_episodes >= stored["source_size"] and by_contents.sum() < len(known)
         return by_contents, not missed and _leak(own, by_contents, ~taken) <= _TOLERATED_LEAK
-    return by_id & (agree.all() or _repeats(own) + _repeats(marked) == 0), True
+    return by_id & (agree.all() or _repeats(own) + _repeats(known) == 0), True
 
 
-def _agree_but_for_rewards(log: "Log", here: NDArray[np.intp], marked: Hashes, agree: Mask) -> Mask:
-    """Returns which of these episodes are the marked ones, where a mark has only fingerprints with rewards."""
-    by_chance = (episode_fingerprints(log)[here] == np.roll(marked, 1)).sum()
+def _agree_but_for_rewards(log: "Log", here: NDArray[np.intp], known: Hashes, agree: Mask) -> Mask:
+    """Returns which of these episodes are the stored ones, where only fingerprints with rewards were stored."""
+    by_chance = (episode_fingerprints(log)[here] == np.roll(known, 1)).sum()
     if agree.sum() > by_chance + 5 * np.sqrt(by_chance + 1):
         return np.ones(len(here), bool)
     # A single step's hash can be undone. What is left is a reward's hash only if the rest of the row is equal.
     step_hash = _mix(np.zeros(1, np.uint64))
-    left = _unmix(_unmix(marked)) - step_hash - _row_hashes(log)[log.starts[here]]
+    left = _unmix(_unmix(known)) - step_hash - _row_hashes(log)[log.starts[here]]
     is_a_reward = (left == 0) | ((_unmix(left) ^ text_hash("reward")) < 2**32)
     return is_a_reward & (log.lengths[here] == 1)
 
@@ -124,23 +124,23 @@ def _ids(log: "Log") -> Hashes:
     return np.array([text_hash(label_key(name)) for name in log.episode_ids], np.uint64)
 
 
-def _among(own: Hashes, marked: Hashes, free: Mask, first: Mask | None = None) -> Mask:
-    """Returns a mask of as many free episodes of each kind as `marked` holds of that kind.
+def _among(own: Hashes, known: Hashes, free: Mask, first: Mask | None = None) -> Mask:
+    """Returns a mask of as many free episodes of each kind as `known` holds of that kind.
 
     Those that `first` marks go first, and the others in a random order, because a log may be sorted by its rewards.
     """
     candidates = np.random.default_rng(0).permutation(np.flatnonzero(free))
     later = np.ones(len(candidates), bool) if first is None else ~first[candidates]
     order = candidates[np.lexsort((later, own[candidates]))]
-    kinds, marked = own[order], np.sort(marked)
+    kinds, known = own[order], np.sort(known)
     earlier = np.arange(len(kinds)) - kinds.searchsorted(kinds)
     found = np.zeros(len(own), bool)
-    found[order] = earlier < marked.searchsorted(kinds, "right") - marked.searchsorted(kinds)
+    found[order] = earlier < known.searchsorted(kinds, "right") - known.searchsorted(kinds)
     return found
 
 
 def _leak(own: Hashes, found: Mask, free: Mask) -> float:
-    """Returns the expected share of the episodes left over that are marked ones, mistaken for equal ones."""
+    """Returns the expected share of the episodes left over that are known ones, mistaken for equal ones."""
     kinds = np.unique(own[free], return_inverse=True)[1]
     marked_share = np.bincount(kinds, found[free]) / np.bincount(kinds)
     left = kinds[~found[free]]
@@ -152,14 +152,14 @@ def _is_the_source(own: Hashes, size: int, total: Hashes) -> bool:
     return any(part.sum() == total[0] for part in (own[:size], own[-size:]))
 
 
-def _beyond_chance(own: Hashes, marked: Hashes) -> bool:
-    """Whether far more of the marked episodes recur here than their repeats among themselves lead one to expect."""
-    kinds, counts = np.unique(marked, return_counts=True)
+def _beyond_chance(own: Hashes, known: Hashes) -> bool:
+    """Whether far more of the known episodes recur here than their repeats among themselves lead one to expect."""
+    kinds, counts = np.unique(known, return_counts=True)
     single = kinds[counts == 1]
     if len(single) == 0:
         return False
     # Good–Turing: a kind met once has this mean count in a fresh log of this log's size.
-    rate = 2 * ((counts == 2).sum() + 1) / len(single) * len(own) / len(marked)
+    rate = 2 * ((counts == 2).sum() + 1) / len(single) * len(own) / len(known)
     found = np.isin(single, own).sum()
     if found == len(single):
         return bool((-np.expm1(-2 * rate)) ** len(single) < 1e-4)

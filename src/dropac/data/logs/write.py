@@ -105,7 +105,7 @@ def _declared(log: Log) -> Declared:
 
 
 def _finite_bounds(log: Log) -> tuple[list[float], list[float]] | None:
-    if log.action_bounds is None or not np.isfinite(log.action_bounds).all():
+    if log.action_bounds is None or not np.isfinite(np.array(log.action_bounds)).all():
         return None
     low, high = log.action_bounds
     return np.ravel(low).tolist(), np.ravel(high).tolist()
