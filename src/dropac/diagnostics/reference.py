@@ -4,8 +4,7 @@
 """
 
 import math
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
 import jax
@@ -110,7 +109,7 @@ class _Rollout:
         rng = np.random.default_rng(seed)
         self._simulator.restore(start, rng)
         self.steps += _RESTORE_COST
-        draw: Callable[..., np.ndarray] = rng.gumbel if self._run.learner.layout.discrete else rng.standard_normal
+        draw: Any = rng.gumbel if self._run.learner.layout.discrete else rng.standard_normal
         total = 0.0
         discount = 1.0
         for noise in draw(size=(self._horizon, len(action))).astype(np.float32):
