@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from dropac.inference.fields import UNKNOWN_CATEGORY
 from dropac.maths.arrays import Array, namespace
 from dropac.maths.moments import Moments
 
@@ -63,8 +64,8 @@ class Encoder(NamedTuple):
         mean, variance = moments.mean[self.column], moments.variance[self.column]
         for column in np.unique(self.column[self.category != _NUMBER]):
             features = slice(*np.searchsorted(self.column, [column, column + 1]))
-            # Shifted by one, for the unknown category.
-            counts = np.bincount(values[:, column].astype(int) + 1, minlength=len(mean[features]) + 1)[1:]
+            indices = values[:, column].astype(int)
+            counts = np.bincount(indices[indices != UNKNOWN_CATEGORY], minlength=len(mean[features]))
             mean[features] = counts / len(values)
             variance[features] = mean[features] * (1 - mean[features])
         return Moments(len(values), mean, variance)
@@ -93,7 +94,7 @@ def values_of_one_hot(features: np.ndarray, categories: Sequence[int]) -> np.nda
     """The inverse of `Encoder.one_hot`."""
     blocks = np.split(features, np.cumsum(np.maximum(categories, 1))[:-1], axis=-1)
     values = [
-        np.where(block.any(-1), block.argmax(-1), -1) if count else block[..., 0]
+        np.where(block.any(-1), block.argmax(-1), UNKNOWN_CATEGORY) if count else block[..., 0]
         for block, count in zip(blocks, categories, strict=True)
     ]
     return np.stack(values, -1).astype(features.dtype)

@@ -32,8 +32,9 @@ def _upgrade_policy(policy: Tree) -> Spaces:
         # This stood for a log's features, and not for an environment's array.
         observations["parts"] = []
     observations["origin"] = None
-    observations["origin"] = np.zeros(len(Spaces.from_tree(policy["spaces"]).observations.columns))
     spaces = Spaces.from_tree(policy["spaces"])
+    # Those versions did not centre. With no origin, the next observation would choose one.
+    observations["origin"] = np.zeros(len(spaces.observations.columns))
     policy["encoder"] = _encoder(policy.pop("normaliser"), spaces)
     policy["value_offset"] = 0.0
     training = policy["training"]
