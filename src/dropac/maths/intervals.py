@@ -15,6 +15,16 @@ def effective_sample_size(weights: np.ndarray) -> float:
     return float(scaled.sum() ** 2 / np.square(scaled).sum())
 
 
+def simplex_least_squares(errors: np.ndarray) -> np.ndarray:
+    """Returns the shares, 0 or more and with a sum of 1, that give a blend of these columns the least norm."""
+    from scipy.optimize import nnls
+
+    # Least squares with a row that asks for a sum of 1 has the same direction as the optimum on the simplex.
+    system = np.vstack([errors / (np.linalg.norm(errors[:, -1]) or 1), np.ones(errors.shape[1])])
+    shares = nnls(system, np.append(np.zeros(len(errors)), 1), maxiter=1000)[0]
+    return shares / shares.sum()
+
+
 def student_quantile(degrees: float) -> float:
     """Returns how many standard errors a 95% interval reaches to each side."""
     # Imported late: it takes longer than NumPy does, and learning through Python never needs it.

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
-from scipy.optimize import nnls
 
-from dropac.maths.intervals import Bootstrap
+from dropac.maths.intervals import Bootstrap, simplex_least_squares
 from dropac.ope.decisions import Decisions
 from dropac.ope.episodes import (
     continues,
@@ -93,10 +92,7 @@ def magic_blend(partial_wdr: np.ndarray) -> np.ndarray:
     resampled = partial_wdr[:, 1:]
     bias = estimates - estimates.clip(*np.quantile(resampled[-1], [0.05, 0.95]))
     errors = np.vstack([(resampled.T - resampled.mean(1)) / np.sqrt(resampled.shape[1]), bias])
-    # Least squares with a row that asks for a sum of 1 has the same direction as the optimum on the simplex.
-    system = np.vstack([errors / (np.linalg.norm(errors[:, -1]) or 1), np.ones(len(estimates))])
-    blend = nnls(system, np.append(np.zeros(len(errors)), 1), maxiter=1000)[0]
-    return blend / blend.sum()
+    return simplex_least_squares(errors)
 
 
 def more_robust_doubly_robust(weights: Weights, values: Values, decisions: Decisions, seed: int) -> np.ndarray:

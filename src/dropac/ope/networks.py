@@ -171,16 +171,19 @@ class _Transitions(NamedTuple):
     weight: Array
 
 
-def _mean_q(model: Model, params: Params, choices: _Choices, affine: Affine = plain_affine) -> Array:
-    """Returns [rows]: Q averaged over each state's actions."""
+def _q(model: Model, params: Params, choices: _Choices, affine: Affine = plain_affine) -> Array:
+    """Returns [rows, draws]: Q of each of a state's actions."""
     xp = namespace(choices.values)
     state = xp.concatenate([model.encoder(choices.values), choices.clock], -1)
     if choices.actions.ndim == 2:
-        q = xp.take_along_axis(model.mlp.apply(params, state, affine), choices.actions, 1)
-    else:
-        inputs = (xp.concatenate([state, action], -1) for action in choices.actions.swapaxes(0, 1))
-        q = xp.concatenate([model.mlp.apply(params, each, affine) for each in inputs], -1)
-    return (q * choices.probabilities).sum(-1)
+        return xp.take_along_axis(model.mlp.apply(params, state, affine), choices.actions, 1)
+    inputs = (xp.concatenate([state, action], -1) for action in choices.actions.swapaxes(0, 1))
+    return xp.concatenate([model.mlp.apply(params, each, affine) for each in inputs], -1)
+
+
+def _mean_q(model: Model, params: Params, choices: _Choices, affine: Affine = plain_affine) -> Array:
+    """Returns [rows]: Q averaged over each state's actions."""
+    return (_q(model, params, choices, affine) * choices.probabilities).sum(-1)
 
 
 def _bellman_error(model: Model, params: Params, target_params: Params, batch: _Transitions) -> Array:
@@ -201,7 +204,7 @@ class FittedQ:
         left = steps_left(log)
         # Far from the limit the share of the time matters, and near it the count of steps.
         clock = np.column_stack([2 * left / horizon(log) - 1, 2 * np.exp(-left / 16)]) * (horizon(log) > 1)
-        scaled = _action_scaling(log, limit=10)
+        self.scaled_actions = scaled = _action_scaling(log, limit=10)
         self.logged = _Choices(values, clock.astype("f4"), scaled(log.actions[:, None]), np.ones((len(log), 1), "f4"))
         self.chosen = self.logged._replace(
             actions=scaled(decisions.actions), probabilities=decisions.probabilities.astype("f4")
@@ -219,11 +222,17 @@ class FittedQ:
 
     def fit(self, episodes: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Fits on the episodes that a mask marks, and returns Q̂ and V̂ at these rows."""
-        params = self._fit_logged_returns(episodes, rng)
+        params = self.fit_logged_returns(episodes, rng)
         if horizon(self.log) > 1:
             params = self.iterate(params, rows_in(self.log, episodes), rng, self.blocks)
         q, v = (self._predict(params, choices, rows).astype(float) for choices in (self.logged, self.chosen))
         return self.centre + self.spread * q, self.centre + self.spread * v
+
+    def q_of(self, params: Params, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Returns [rows, draws]: Q̂ of each of these actions."""
+        choices = _take(self.logged, rows)._replace(actions=self.scaled_actions(actions))
+        q = _in_chunks(lambda chunk: _q(self.model, params, _take(choices, chunk)), params, np.arange(len(rows)))
+        return self.centre + self.spread * q.astype(float)
 
     def initial(self, rng: np.random.Generator) -> Params:
         """Returns parameters that give the mean return, the best guess where the log holds nothing to learn."""
@@ -239,7 +248,7 @@ class FittedQ:
 
         return train(params, Objective(self.model, _bellman_error, batch_of, self.device), rows, rng, blocks)
 
-    def _fit_logged_returns(self, episodes: np.ndarray, rng: np.random.Generator) -> Params:
+    def fit_logged_returns(self, episodes: np.ndarray, rng: np.random.Generator) -> Params:
         """Returns the logging policy's Q. For one step that is every policy's; otherwise it is a place to start."""
         learning, checking = _split(self.log, episodes, rng)
 
