@@ -33,11 +33,30 @@ def clean_score(model, env, seed):
     return total / EPISODES
 
 
-def curve(learner, env, std, seed, scored_at, options, launched):
+class PaidLate(gym.Wrapper):
+    """Pays the total every so many steps, and when the episode ends."""
+
+    def __init__(self, env, every):
+        super().__init__(env)
+        self.every = every
+        self.unpaid = []
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self.unpaid.append(reward)
+        if not (terminated or truncated or len(self.unpaid) == self.every):
+            return observation, 0.0, terminated, truncated, info
+        total, self.unpaid = sum(self.unpaid), []
+        return observation, total, terminated, truncated, info
+
+
+def curve(learner, env, std, seed, scored_at, options, launched, paid_every=None):
     library, algo = learner.split(".")
     rng, training = np.random.default_rng(seed), gym.make(env)
     if std:
         training = gym.wrappers.TransformReward(training, lambda reward: reward + std * rng.normal())
+    if paid_every:
+        training = PaidLate(training, paid_every)
     model = getattr(importlib.import_module(library), algo)("MlpPolicy", training, seed=seed, **options)
     points, scoring = [], 0.0
     for step in scored_at:
