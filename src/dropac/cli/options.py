@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, make_dataclass
 from itertools import chain
@@ -81,8 +82,10 @@ def keyword_arguments(groups: Pairs) -> dict[str, Any]:
 
 if TYPE_CHECKING:
     from dropac.data.logs.log import Log
+    from dropac.data.logs.remembered import Remembering
 
 Repeatable = tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]]
+_REPEATABLE = ("column", "obs", "categorical", "action_cost", "available")
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,20 @@ class LogOptions:
     """Episodes of this many steps were cut by a time limit."""
     actions: Annotated[Literal["discrete", "continuous"] | None, FLAT] = None
     """The kind of action. By default, whole numbers and text are discrete."""
+    propensity: Annotated[str | None, FLAT, tyro.conf.arg(metavar="P|uniform")] = None
+    """The log is a trial, with this chance of each action."""
+    cluster: Annotated[str | None, FLAT, tyro.conf.arg(metavar="COLUMN")] = None
+    """Rows with the same value, such as one patient's, are held out and resampled together."""
+    cost: Annotated[str | None, FLAT, tyro.conf.arg(metavar="COLUMN")] = None
+    """Subtracted from the reward. A cost alone is minimised."""
+    action_cost: Annotated[Repeatable, FLAT, tyro.conf.arg(metavar="LABEL=NUMBER...")] = ()
+    """What each action costs, subtracted from the reward."""
+    available: Annotated[Repeatable, FLAT, tyro.conf.arg(metavar="GLOB...")] = ()
+    """The columns that say which discrete actions were open in each row."""
+    dates: Annotated[Literal["day-first", "month-first"] | None, FLAT] = None
+    """What 01/02/2024 means, where no other date shows it."""
+    sheet: Annotated[str | None, FLAT, tyro.conf.arg(metavar="NAME")] = None
+    """The sheet of a workbook, if several could be the log."""
     decimal: Annotated[Literal[".", ","] | None, FLAT] = None
     """The decimal mark, where a CSV file leaves it open."""
     encoding: Annotated[str | None, FLAT, tyro.conf.arg(metavar="NAME")] = None
@@ -112,35 +129,47 @@ class LogOptions:
     def among(cls, options: dict[str, Any]) -> "LogOptions":
         """Removes the log's options from `options`. A TOML file may give a repeatable one as text or as a list."""
         own = {field.name: options.pop(field.name) for field in fields(cls) if field.name in options}
-        for name in own.keys() & {"column", "obs", "categorical"}:
+        for name in own.keys() & _REPEATABLE:
+            if isinstance(own[name], dict):
+                own[name] = [f"{key}={value}" for key, value in own[name].items()]
             if not isinstance(own[name], tuple):
                 own[name] = (checked(name, [own[name]] if isinstance(own[name], str) else own[name], tuple[str, ...]),)
         return cls(**own)
 
-    def read(self, path: Path | str, late_rewards: bool) -> "Log":
-        """Reads the log, and prints its notes."""
+    def read(
+        self, path: Path | str, late_rewards: bool, like: "Remembering | None" = None, arguments: Sequence[str] = ()
+    ) -> "Log":
+        """Reads the log, and prints its notes.
+
+        Args:
+            path: The log.
+            late_rewards: Whether an empty reward cell means that nothing was paid.
+            like: A policy that may remember how its own log was read. The flags that were typed win.
+            arguments: The words after `dropac`, from which an error proposes the whole command.
+        """
+        from dropac.data.logs.options import as_flags
+        from dropac.data.logs.proposal import ProposalError
         from dropac.data.logs.read import read_log
 
-        pairs, obs, categorical = (sum(groups, ()) for groups in (self.column, self.obs, self.categorical))
-        for pair in pairs:
-            if "=" not in pair:
-                raise InputError(f"Write --column as NAME=YOURS, such as reward=click, not {pair!r}.")
-        log = read_log(
-            path,
-            columns=dict(pair.split("=", 1) for pair in pairs),
-            obs=obs,
-            categorical=categorical,
-            one_step=self.one_step,
-            ends=self.ends,
-            time_limit=self.time_limit,
-            actions=self.actions,
-            decimal=self.decimal,
-            encoding=self.encoding,
-            late_rewards=late_rewards,
-        )
+        keywords = vars(self) | {name: sum(getattr(self, name), ()) for name in _REPEATABLE}
+        keywords["columns"] = _pairs("--column", keywords.pop("column"), "NAME=YOURS, such as reward=click")
+        keywords["action_cost"] = _pairs("--action-cost", keywords["action_cost"], "LABEL=NUMBER, such as call=2.5")
+        try:
+            log = read_log(path, late_rewards=late_rewards, like=like, **keywords)
+        except ProposalError as error:
+            command = f"dropac {shlex.join(arguments) or '…'} {as_flags(error.keywords)}"
+            raise InputError(error.proposing(command)) from None
         for note in log.notes:
             say(f"note: {note}")
         return log
+
+
+def _pairs(flag: str, words: Sequence[str], form: str) -> dict[str, str]:
+    for word in words:
+        if "=" not in word:
+            raise InputError(f"Write {flag} as {form}, not {word!r}.")
+    # An action's label may hold an equals sign, and so may the user's name for a column.
+    return dict(word.rsplit("=", 1) if flag == "--action-cost" else word.split("=", 1) for word in words)
 
 
 LogFlags = Annotated[LogOptions, tyro.conf.arg(name="log")]

@@ -9,7 +9,10 @@ import numpy as np
 
 from dropac.errors import import_extra
 from dropac.inference.archive import write_atomically
+from dropac.inference.encoder import Encoder
+from dropac.inference.fields import Column
 from dropac.inference.policy import Policy
+from dropac.inference.preparation import Preparation
 
 if TYPE_CHECKING:
     from dropac.agents.agent import Agent
@@ -90,7 +93,7 @@ def input_ports(policy: Policy) -> list[Port]:
     needs_float64 = (np.spacing(np.abs(origin)) * policy.encoder.inverse_spread > 1e-3).any()
     real = np.float64 if needs_float64 else np.float32
     ports = [Port(part.name, np.int64 if part.ranges else real, part.shape) for part in layout.parts]
-    return ports or [Port("observation", real, (layout.size,))]
+    return ports or [Port("observation", real, (layout.row_size,))]
 
 
 def _features(graph: Graph, policy: Policy, inputs: list[Port]) -> str:
@@ -98,8 +101,17 @@ def _features(graph: Graph, policy: Policy, inputs: list[Port]) -> str:
     layout = policy.spaces.observations
     flat = [graph.op("Reshape", port.name, np.array([-1, math.prod(port.shape)])) for port in inputs]
     numbers = graph.op("Concat", *(graph.cast(each, np.float64) for each in flat), axis=1)
-    origin = np.zeros(len(layout.columns)) if layout.origin is None else layout.origin
-    if not layout.parts:
-        return graph.cast(graph.op("Sub", numbers, np.repeat(origin, np.maximum(layout.categories, 1))), np.float32)
-    values = graph.cast(graph.op("Sub", numbers, origin + layout.first_categories), np.float32)
-    return policy.encoder.one_hot_onnx(graph, values)
+    origin = np.zeros(len(layout.categories)) if layout.origin is None else layout.origin
+    if layout.parts:
+        preparation = layout.preparation
+        numbers = graph.op("Sub", numbers, layout.first_categories.astype(np.float64))
+    else:
+        # Categories that arrive one-hot pass as so many numbers.
+        columns = [Column(each.name, typical=0.0) if each.n_one_hot else each for each in layout.columns]
+        widths = [each.width for each in layout.columns]
+        preparation = Preparation([column for column, width in zip(columns, widths, strict=True) for _ in range(width)])
+        origin = np.repeat(origin, np.pad(widths, (0, len(origin) - len(widths)), constant_values=1))
+    if layout.schema is not None:
+        numbers = preparation.to_onnx(graph, numbers)
+    values = graph.cast(graph.op("Sub", numbers, origin), np.float32)
+    return Encoder.identity(preparation.categories).one_hot_onnx(graph, values)

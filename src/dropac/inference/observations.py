@@ -4,7 +4,7 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +21,7 @@ from dropac.inference.fields import (
     order_by_element,
     order_by_name,
 )
+from dropac.inference.preparation import Preparation
 
 _FAR_FROM_ZERO = 16.0
 """Below this size, float32 keeps differences of a millionth, and a column needs no origin."""
@@ -78,7 +79,7 @@ class ObservationLayout:
     schema: LogSchema | None = None
     """For a policy trained on a log: that log's names, in the order of the parts if there are any."""
     origin: np.ndarray | None = None
-    """What is subtracted from each column before the cast to float32, so that 1e9 and 1e9 + 1 stay apart.
+    """What is subtracted from each value before the cast to float32, so that 1e9 and 1e9 + 1 stay apart.
 
     It is None until `centre_on` has seen data, and never changes afterwards.
     """
@@ -91,16 +92,27 @@ class ObservationLayout:
         if self.schema is None:
             return own
         named = self.schema.observation_columns
-        return tuple(Column(a.name, b.categories) for a, b in zip(named, own or named, strict=True))
+        if not own:
+            return named
+        return tuple(replace(a, categories=b.categories, groups=None) for a, b in zip(named, own, strict=True))
+
+    @cached_property
+    def preparation(self) -> Preparation:
+        return Preparation(self.columns)
 
     @cached_property
     def categories(self) -> tuple[int, ...]:
-        """The number of categories in each column: 0 for a number."""
-        return tuple(column.n_categories for column in self.columns)
+        """The number of categories in each value, which is 0 for a number. Flags of gaps follow the columns."""
+        return self.preparation.categories
 
     @cached_property
     def size(self) -> int:
-        """The number of features."""
+        """The number of features that a network reads."""
+        return sum(max(count, 1) for count in self.categories)
+
+    @cached_property
+    def row_size(self) -> int:
+        """The number of features in a row of `Log.observations`."""
         return sum(column.width for column in self.columns)
 
     @cached_property
@@ -118,6 +130,9 @@ class ObservationLayout:
     def centre_on(self, typical: np.ndarray) -> None:
         """Takes the origin from a typical value of each column, unless there is an origin already."""
         if self.origin is None:
+            typical = np.pad(typical, (0, len(self.categories) - len(typical)))
+            for place in np.flatnonzero(np.isnan(typical)):
+                typical[place] = self.columns[place].typical or 0
             self.origin = np.where(np.isfinite(typical) & (np.abs(typical) >= _FAR_FROM_ZERO), typical, 0.0)
             self.origin[np.flatnonzero(self.categories)] = 0
             self.__post_init__()
@@ -125,13 +140,13 @@ class ObservationLayout:
     def __post_init__(self) -> None:
         self._shifted = self.origin is not None and bool(self.origin.any())
         is_vector = len(self.parts) <= 1 and all(len(part.shape) == 1 and not part.path for part in self.parts)
-        self.is_plain = not any(self.categories) and not self._shifted
+        self.is_plain = not any(self.categories) and not self._shifted and self.preparation.only_fills
         """Whether values are the numbers as they were written."""
         self._plain_shape = (self.size,) if is_vector and self.is_plain else None
 
     def centred(self, values: np.ndarray) -> np.ndarray:
-        """Returns [..., columns] values as the buffer and the networks take them: float32, from the origin."""
-        return (values - self.origin if self._shifted else values).astype(np.float32, copy=False)
+        """Returns [..., columns] values as the buffer and the networks take them: with no gaps, from the origin."""
+        return self._from_origin(self.preparation(values))
 
     def encode(self, observation: Any) -> np.ndarray:
         """Returns fresh values: [columns] for one observation, [n, columns] for a batch."""
@@ -154,16 +169,21 @@ class ObservationLayout:
     def from_numbers(self, numbers: np.ndarray) -> np.ndarray:
         """Returns the values of [..., columns] numbers, in which a category is the integer that names it."""
         if not any(self.categories):
-            return self.centred(numbers)
+            return self._from_array(numbers)
         if not self.parts:
-            return self._from_cells(list(np.moveaxis(numbers, -1, 0)))
-        values = numbers - self.first_categories
-        counts = np.array(self.categories)
-        outside = (counts > 0) & ~((values >= 0) & (values < counts) & (values == np.rint(values)))
+            columns = zip(self.columns, np.moveaxis(numbers, -1, 0), strict=True)
+            return self._from_array(np.stack([self._encoded(c, x) if c.categories else x for c, x in columns], -1))
+        return self._from_array(self._inside(numbers, self.first_categories, 0))
+
+    def _inside(self, numbers: np.ndarray, first: np.ndarray | int, lowest: int) -> np.ndarray:
+        """Returns `numbers - first`, and raises if that is not the index of a category where there should be one."""
+        values = numbers - first
+        counts = np.array([column.n_categories for column in self.columns])
+        outside = (counts > 0) & ~((values >= lowest) & (values < counts) & (values == np.rint(values)))
         if outside.any():
             place = tuple(np.argwhere(outside)[0].tolist())
             raise InputError(f"{self._element_name(place[-1])} is {numbers[place]:g}, which is outside its space.")
-        return self.centred(values)
+        return values
 
     def order_in(self, env: "ObservationLayout") -> list[int] | None:
         """Returns the place of each of these columns among an environment's, or None if they do not match."""
@@ -177,14 +197,18 @@ class ObservationLayout:
 
     def reads(self, env: "ObservationLayout") -> bool:
         """Whether an environment's observations fit: column by column, or as a log's one-hot features."""
-        return self.order_in(env) is not None or (not self.parts and self.size == len(env.columns) > len(self.columns))
+        is_one_hot = not self.parts and self.row_size == len(env.columns) > len(self.columns)
+        return is_one_hot or self.order_in(env) is not None
 
     def reader_of(self, env: "ObservationLayout") -> Callable[[Any], np.ndarray]:
         """Returns the function from an observation of the environment to these values."""
         order = self.order_in(env)
         same_parts = set(self.parts) == set(env.parts)
+        takes_gaps = any(column.has_gaps for column in self.columns)
 
         def read(observation: Any) -> np.ndarray:
+            if takes_gaps and (fault := env.first_non_finite(env.flatten(observation))):
+                raise InputError(f"The environment's {fault}. Only a log may have gaps, so fix the environment.")
             if self.origin is None:
                 precise = np.repeat([part.precise for part in self.parts], [part.size for part in self.parts])
                 self.centre_on(np.atleast_2d(self.flatten(observation))[0] * precise)
@@ -220,6 +244,17 @@ class ObservationLayout:
         shown = ", ".join(_names(self.columns[:12])) + (", …" if len(self.columns) > 12 else "")
         return f"{len(self.columns)} observation columns ({shown})"
 
+    def _from_origin(self, values: np.ndarray) -> np.ndarray:
+        return (values - self.origin if self._shifted else values).astype(np.float32, copy=False)
+
+    def _from_array(self, values: np.ndarray) -> np.ndarray:
+        """An array may come from a sensor, so a NaN in it is a fault unless its column had gaps in training."""
+        if self.preparation.only_fills:
+            return self._from_origin(values)
+        if fault := self.first_non_finite(np.where(np.isnan(values) & [c.has_gaps for c in self.columns], 0, values)):
+            raise InputError(f"Cannot act: {fault}.")
+        return self.centred(values)
+
     def _element_name(self, index: int) -> str:
         for part in self.parts:
             if index < part.size:
@@ -236,7 +271,7 @@ class ObservationLayout:
             return None
         named = _split_arrays(named, [column.key for column in self.columns])
         if self.schema is not None:
-            order: list[int] | None = order_by_name(named, self.columns)
+            order: list[int] | None = order_by_name(named, self._sources)
         else:
             order = order_by_element(list(named), _names(self.columns))
         if order is None:
@@ -249,37 +284,50 @@ class ObservationLayout:
         return bool(path) and (isinstance(observation, tuple) or path[0] in observation)
 
     @cached_property
+    def _sources(self) -> list[Column]:
+        """For each column, the one that holds its cells. The parts of a date share one."""
+        return [Column(column.source) for column in self.columns]
+
+    @cached_property
     def _has_tuple_columns(self) -> bool:
         return any(re.match(r"\d+_", column.key) for column in self.columns)
 
     def _from_cells(self, cells: Sequence[Any]) -> np.ndarray:
         if len({np.shape(each) for each in cells}) > 1 or np.ndim(cells[0]) > 1:
             raise InputError("The observation columns differ in length. Give each one value a row.")
-        values = np.stack([column.encode(each) for column, each in zip(self.columns, cells, strict=True)], -1)
-        for i in np.flatnonzero(self.categories).tolist():
-            if (unknown := values[..., i] == UNKNOWN_CATEGORY).any():
-                self._report_unknown(self.columns[i], np.asarray(cells[i])[unknown].tolist()[0])
-        return self.centred(values)
+        values = [self._encoded(column, each) for column, each in zip(self.columns, cells, strict=True)]
+        return self.centred(np.stack(values, -1))
 
-    def _report_unknown(self, column: Column, label: object) -> None:
-        if self.parts:
-            raise InputError(f"Column {column.name!r} holds {label!r}, which is outside its space.")
-        warnings.warn(
-            f"The policy never saw {label!r} in column {column.name!r}, and takes it as none of the categories.",
-            stacklevel=6,
-        )
+    def _encoded(self, column: Column, cells: Any) -> np.ndarray:
+        """Returns a column's values, and reports a category or a gap that training never showed."""
+        values = column.encode(cells)
+        if column.categories is not None and (unknown := values == UNKNOWN_CATEGORY).any():
+            label = np.asarray(cells)[unknown].tolist()[0]
+            if self.parts:
+                raise InputError(f"Column {column.name!r} holds {label!r}, which is outside its space.")
+            warnings.warn(
+                f"The policy never saw {label!r} in column {column.name!r}, and takes it as none of the categories.",
+                stacklevel=7,
+            )
+        if column.fills_unseen_gaps and np.isnan(values).any():
+            warnings.warn(column.unseen_gap_note(), stacklevel=7)
+        return values
 
     def _from_row(self, observation: Any) -> np.ndarray:
         """Reads a log's row that has no names: a cell for each column, or the features of `Log.observations`."""
         row = np.asarray(observation)
-        if row.ndim == 0 and len(self.columns) == 1:
+        if row.ndim == 0:
             row = row[None]
-        if row.ndim not in (1, 2) or row.shape[-1] not in (self.size, len(self.columns)):
-            raise _wrong_shape("observation", row.shape, (len(self.columns),))
-        if row.dtype.kind not in "biuf":
-            return self._from_cells(list(np.moveaxis(row, -1, 0)))
-        if row.shape[-1] == self.size and any(self.categories):
-            return self.centred(values_of_one_hot(row.astype(np.float64), self.categories))
+        holds_numbers = row.dtype.kind in "biuf"
+        widths = (self.row_size, len(self.columns)) if holds_numbers else (len(set(self._sources)),)
+        if row.ndim > 2 or row.shape[-1] not in widths:
+            raise _wrong_shape("observation", np.shape(observation), widths[-1:])
+        if not holds_numbers:
+            cells = dict(zip(dict.fromkeys(self._sources), np.moveaxis(row, -1, 0), strict=True))
+            return self._from_cells([cells[source] for source in self._sources])
+        if row.shape[-1] == self.row_size and any(self.categories):
+            values = values_of_one_hot(row.astype(np.float64), [column.n_one_hot for column in self.columns])
+            return self._from_array(self._inside(values, 0, UNKNOWN_CATEGORY))
         return self.from_numbers(row.astype(np.float64))
 
 

@@ -117,8 +117,11 @@ def test_a_column_name_is_only_a_name(read):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("-1.5", "n/a", "Row 3, column 'obs_0', holds 'n/a'"),
-        ("-1.5", "", "Row 3, column 'obs_0', is empty"),
+        ("-1.5", "low", "Row 3, column 'obs_0', holds 'low'"),
+        ("-0.5", "n/a", "Row 4, column 'reward', holds 'n/a'"),
+        ("-0.5", "", "Row 4, column 'reward', is empty"),
+        ("blue,0", "blue,", "Row 3, column 'action', is empty"),
+        ("blue,0", "blue,NA", "Row 3, column 'action', holds 'NA'"),
         ("-1.5", "1e39", "Row 3, column 'obs_0', .* too large"),
         ("-1.5", "1_5", "Row 3, column 'obs_0', holds '1_5'"),
         ("-0.5", "NaN", "Row 4, column 'reward', holds 'NaN'"),
@@ -161,7 +164,7 @@ def test_what_may_be_thousands_needs_the_decimal_mark_named(read, separator, mar
     assert read(text, one_step=True, decimal=mark).rewards.tolist() == [1.234, 5]
 
 
-@pytest.mark.parametrize("cell", ["12%", "$5", "(0.5)", "1.5 kg", "2024-01-31", "tensor(0.14)", '"[1, ..., 2]"'])
+@pytest.mark.parametrize("cell", ["12%", "$5", "(0.5)", "1.5 kg", "2024-02-31", "tensor(0.14)", '"[1, ..., 2]"'])
 def test_numbers_in_disguise_do_not_become_categories(read, cell):
     with pytest.raises(InputError, match=r"Row 2, column 'obs_0'.*--categorical"):
         read(f"obs_0,action,reward\n{cell},0,1\n", one_step=True)

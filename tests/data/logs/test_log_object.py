@@ -115,8 +115,9 @@ def test_a_schema_encodes_cells_and_survives_json():
     assert LogSchema.from_json(json.loads(json.dumps(schema.to_json()))) == schema
     assert size.encode("XL") == 1
     assert size.encode([1.0, 2.0]).tolist() == [0, -1]
-    with pytest.raises(InputError, match="'age' holds a missing"):
-        age.encode(None)
+    assert np.isnan(age.encode(None))
+    with pytest.raises(InputError, match="'age' holds an infinite"):
+        age.encode(np.inf)
 
 
 def awkward_log(actions):

@@ -60,7 +60,7 @@ def test_nested_fields_and_sparse_one_hot_actions(kind, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("[1, 2]", "[1]", "Row 5, column 'state_pos_1', is empty"),
+        ("[1, 2]", "[1]", "Row 5, column 'state_pos_1', is empty. Its list is shorter"),
         ("2.5", '"high"', "Row 5, column 'reward', holds 'high'"),
         ("2.5}", "2.5", "Row 5, character"),
         ("2.5}", '2.5, "reward": 1}', "Row 5 has two fields"),
@@ -74,9 +74,9 @@ def test_bad_json_is_refused_with_its_line(tmp_path, old, new, message):
         read_log(tmp_path / "log.jsonl", **NESTED)
 
 
-def test_a_data_frame_with_a_missing_text_is_refused():
-    frame = pd.DataFrame({"obs_0": pd.array(["a", None], "string"), "action": [0, 1], "reward": [0, 1]})
-    with pytest.raises(InputError, match=r"Row 1 .*'obs_0', is empty"):
+def test_a_data_frame_with_a_missing_action_is_refused():
+    frame = pd.DataFrame({"action": pd.array(["a", None], "string"), "obs_0": [0, 1], "reward": [0, 1]})
+    with pytest.raises(InputError, match=r"Row 1 .*'action', is empty"):
         read_log(frame, one_step=True)
 
 
@@ -126,8 +126,7 @@ def test_a_categorical_of_numbers_holds_categories(tmp_path, kind):
 
 def test_a_json_field_that_is_always_null_is_an_empty_column(tmp_path):
     path = write_json_lines(tmp_path, [{"obs": [1, None], "action": 0, "reward": 1}])
-    with pytest.raises(InputError, match="Row 1, column 'obs_1', is empty"):
-        read_log(path, one_step=True)
+    np.testing.assert_equal(read_log(path, one_step=True).values, [[1, np.nan]])
 
 
 def test_the_types_of_a_database_export(tmp_path):

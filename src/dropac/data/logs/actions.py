@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dropac.data.logs.cells import Cells, Indices, Numbers, all_whole
-from dropac.data.logs.roles import ReadOptions, Roles, listed
+from dropac.data.logs.cells import NEEDS_VALUE, Cells, Indices, Numbers, all_whole
+from dropac.data.logs.options import ReadOptions, listed
+from dropac.data.logs.roles import Roles
 from dropac.data.logs.table import MAX_CATEGORIES, Declared, Table
 from dropac.errors import InputError
 from dropac.inference.fields import label_key
@@ -16,6 +17,7 @@ from dropac.inference.fields import label_key
 # Room for a probability of 1 that was computed in float32.
 _ROUNDING = 1e-6
 _MOST_VALUES_OF_A_MENU = 20
+_WRITTEN_BY_PROGRAMS_FOR_A_GAP = ("nan", "NaN", "NAN", "NA", "<NA>", "#N/A", "NULL", "\\N")
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,7 @@ def _with_bounds(actions: Actions, bounds: tuple[list[float], list[float]] | Non
 def _from_one_column(table: Table, roles: Roles, kind: str | None) -> Actions:
     [(suffix, name)] = roles.actions.items()
     cells = table[name]
-    if name not in roles.categorical and not cells.holds_words() and not cells.has_leading_zeros():
+    if name not in roles.categorical and not _holds_labels(cells) and not cells.has_leading_zeros():
         numbers = cells.finite_numbers()
         is_amount = not all_whole(numbers) or (suffix.isdecimal() and _has_decimals(cells))
         if is_amount and kind is None and name not in table.declared.categories:
@@ -140,6 +142,15 @@ def _from_one_column(table: Table, roles: Roles, kind: str | None) -> Actions:
             return _discrete(name, codes, labels, kind)
     text = cells.categories()
     return _discrete(name, text.codes, text.labels, kind)
+
+
+def _holds_labels(cells: Cells) -> bool:
+    """Returns whether the actions are words. "None" may be an action, but NA is a missing one."""
+    if not cells.holds_words() and (np.isfinite(cells.numbers).any() or cells.is_blank()):
+        return False
+    advice = f" If that is the name of an action, give --categorical {cells.name}."
+    cells.refuse(cells.text.map(_WRITTEN_BY_PROGRAMS_FOR_A_GAP.__contains__), NEEDS_VALUE + advice)
+    return True
 
 
 def _has_decimals(cells: Cells) -> bool:

@@ -42,7 +42,7 @@ def mapping_table(arrays: Mapping[Any, Any], declared: Declared | None = None) -
         name: [] for name, value in leaves if str(getattr(value, "dtype", "")) == "category"
     }
     fields = [field for name, value in leaves for field in _fields(name, value)]
-    return FieldTable(fields, replace(declared, categories=categories | declared.categories))
+    return FieldTable(fields, replace(declared, categories=categories | declared.categories), headings=arrays)
 
 
 def frame_table(frame: Any) -> Table:
@@ -112,8 +112,9 @@ def _leaves(name: str, value: object) -> Iterator[tuple[str, Any]]:
 
 def _fields(name: str, value: Any) -> Iterator[Field]:
     if hasattr(value, "isna") and value.ndim == 1:
-        if value.dtype.name in ("str", "string") and not value.isna().any():
-            return iter([Field(name, len(value), lambda: pa.chunked_array([pa.array(value, pa.large_string())]))])
+        if value.dtype.name in ("str", "string") or getattr(value.dtype, "tz", None):
+            column = pa.table([pa.array(value)], [name]).column(0)
+            return iter(arrow_fields(name, len(value), column.type, lambda: column))
         value = _pandas_column(value)
     elif isinstance(value, np.ma.MaskedArray):
         value = np.where(np.ma.getmaskarray(value), np.array(None), value.data)
@@ -153,7 +154,7 @@ def _arrow_table(
         for column in schema
         for field in arrow_fields(column_name(column.name), rows, column.type, partial(read, column.name))
     ]
-    return FieldTable(fields, _declared_in(schema), row_numbers)
+    return FieldTable(fields, _declared_in(schema), row_numbers, schema.names)
 
 
 def _declared_in(schema: pa.Schema) -> Declared:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dropac.errors import InputError
-from dropac.inference.fields import label_key, tidy
+from dropac.inference.dates import DateOrder, Dates, depends_on_order, evident_order, parse_dates
+from dropac.inference.fields import GAP_WORDS, TRUTH_WORDS, label_key, tidy
 
 Values: TypeAlias = NDArray[Any] | pa.ChunkedArray
 Numbers = NDArray[np.float64]
@@ -24,11 +25,12 @@ Mask = NDArray[np.bool_]
 
 NEEDS_VALUE = "Fill it in, or leave out its episode."
 
-_TRUTH_WORDS = {"true": 1, "false": 0}
-_FLAGS = {**_TRUTH_WORDS, "1": 1, "0": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "t": 1, "f": 0}
+_FLAGS = {**TRUTH_WORDS, "1": 1, "0": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "t": 1, "f": 0}
 # Parsing copies the text, so a long column is parsed in parts.
 _PARSED_AT_ONCE = 2**16
+_SAMPLE_ROWS = 1000
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_GAP_PATTERN = f"(?i)^({'|'.join(map(re.escape, GAP_WORDS))})$"
 _PRINTED_OBJECT = re.compile(r"(tensor|array|np\.\w+|Decimal)\(.*\)|\[.*\]|\{.*\}|\([-+\d.e]+(, ?[-+\d.e]*)+\)")
 _FORMATTED_NUMBER = re.compile(
     r"[-+(]?[$€£¥]? ?[-+]?[.,]?\d([\d.,' ]*\d)?([eE][-+]?\d+)? ?[%$€£¥]?[-)]?|[-+]?\d*[.,]\d+ ?\w+"
@@ -63,6 +65,8 @@ class Cells:
     place: Callable[[int], str]
     """Describes where the user finds a row."""
     decimal: str = "."
+    short_row: int | None = None
+    """Where the column is an item of lists: a row whose list is too short to have it."""
 
     @cached_property
     def numbers(self) -> Numbers:
@@ -81,9 +85,19 @@ class Cells:
             return to_floats(self.values)
         elif self.is_stored_as_text:
             with suppress(pa.ArrowInvalid):
-                parts = (self.values[at : at + _PARSED_AT_ONCE] for at in range(0, len(self.values), _PARSED_AT_ONCE))
-                return np.concatenate([_parse_numbers(part, self.decimal) for part in parts])
+                return _parse_numbers(self.values, self.decimal)
         return self.text.map(self._parse_number)
+
+    @cached_property
+    def numbers_or_gaps(self) -> Numbers:
+        """As `numbers`, with NaN also for a word such as NA or null."""
+        if isinstance(self.values, pa.ChunkedArray) and self.is_stored_as_text:
+            for gap_words in (False, True):
+                with suppress(pa.ArrowInvalid):
+                    return _parse_numbers(self.values, self.decimal, gap_words)
+        if not np.isinf(self.numbers).any():
+            return self.numbers
+        return np.where(self.text.map(_is_gap), np.nan, self.numbers)
 
     @cached_property
     def text(self) -> Text:
@@ -94,7 +108,7 @@ class Cells:
     @property
     def is_stored_as_text(self) -> bool:
         if isinstance(self.values, np.ndarray):
-            return all(isinstance(cell, str | bytes) for cell in self.values)
+            return all(isinstance(cell, str | bytes | None) for cell in self.values)
         return self.values.type in (pa.string(), pa.large_string())
 
     def is_blank(self) -> bool:
@@ -124,8 +138,8 @@ class Cells:
         content = f"holds {cell[:60]!r}" if cell else "is empty"
         return InputError(f"{self.place(row)}, column {self.name!r}, {content}. {remedy}")
 
-    def finite_numbers(self, *, may_be_empty: bool = False) -> Numbers:
-        numbers = self.numbers
+    def finite_numbers(self, *, may_be_empty: bool = False, may_say_missing: bool = False) -> Numbers:
+        numbers = self.numbers_or_gaps if may_say_missing else self.numbers
         if np.abs(numbers).max() <= _FLOAT32_MAX:
             return numbers
         self._refuse_as_number(np.isinf(numbers))
@@ -141,40 +155,75 @@ class Cells:
         self.refuse((numbers != 0) & (numbers != 1), "It must be true or false, or 1 or 0.")
         return numbers == 1
 
-    def times(self) -> Numbers:
-        """Returns the numbers, or else the seconds of ISO times, with NaN for any other cell."""
+    def times(self, order: DateOrder | None) -> Numbers:
+        """Returns the numbers, or else the seconds of dates, with NaN for any other cell."""
         if np.isfinite(self.numbers).any():
             return np.where(np.isinf(self.numbers), np.nan, self.numbers)
-        return self.text.map(_seconds)
+        return (self._parse_dates(self.date_order(order)) - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+
+    def holds_dates(self) -> bool:
+        """Returns whether most of the first cells that are filled are dates."""
+        if not np.isinf(self.numbers_or_gaps).any():
+            return False
+        sample = self.sample(np.flatnonzero(~np.isnan(self.numbers_or_gaps))[:_SAMPLE_ROWS])
+        is_no_date = np.isnat(sample._parse_dates("day-first")) & np.isnat(sample._parse_dates("month-first"))
+        return bool(is_no_date.mean() < 0.5)
+
+    def date_order(self, stated: DateOrder | None) -> DateOrder | None:
+        """Returns the order of day and month, or None if it does not matter. Raises if the cells leave it open."""
+        order = stated or evident_order(self.text.labels)
+        if order is None:
+            remedy = "Its day and month could be either way round. Give --dates day-first or --dates month-first."
+            self.refuse(self.text.map(depends_on_order), remedy)
+        return order
+
+    def dates(self, order: DateOrder | None) -> Dates:
+        """Returns the dates, with NaT for a gap."""
+        dates = self._parse_dates(order)
+        how = f", read {order}" if order else ""
+        self.refuse(
+            np.isnat(dates) & ~np.isnan(self.numbers_or_gaps),
+            f"Other rows hold dates{how}, and this is not one. Write it as 2024-01-31, or leave it empty. "
+            f"If the column holds categories, give --categorical {self.name}.",
+        )
+        return dates
 
     def holds_words(self) -> bool:
-        """Returns whether the column holds words. Raises if they may be numbers that were badly written."""
-        if not np.isinf(self.numbers).any():
+        """Returns whether the column holds words that are not gaps. Raises if they may be badly written numbers."""
+        words = np.isinf(self.numbers_or_gaps)
+        if not words.any():
             return False
         advice = f" If the column holds categories, give --categorical {self.name}."
-        words = np.isinf(self.numbers)
-        truths = self.text.map(lambda label: label.lower() in _TRUTH_WORDS)
+        truths = self.text.map(lambda label: label.lower() in TRUTH_WORDS)
         if (np.isfinite(self.numbers) & ~truths).any():
             self._refuse_as_number(words, advice)
         disguised = self.text.map(_is_disguised_number)
         if disguised.sum() > words.sum() / 2:
             self._refuse_as_number(disguised, advice)
-        self.refuse(self.text.map(lambda label: label.lower() == "nan"), NEEDS_VALUE + advice)
         return True
 
-    def sorted_text(self) -> Text:
+    def holds_codes(self, types_are_meant: bool) -> bool:
+        """Returns whether whole numbers are labels, like postcodes: stored as text on purpose, or written like 007."""
+        numbers = self.numbers_or_gaps
+        filled = ~np.isnan(numbers)
+        if not self.is_stored_as_text or not filled.any() or not all_whole(numbers[filled]):
+            return False
+        return self.has_leading_zeros() or (types_are_meant and not self.contains(r"\d\D|\D\d|(?i:true|false)"))
+
+    def sorted_text(self, *, may_be_empty: bool = False) -> Text:
         """Returns the labels in sorted order, so that the order of the rows does not change the codes."""
-        self.refuse(self.text.map(lambda label: not label), NEEDS_VALUE)
+        if not may_be_empty:
+            self.refuse(self.text.map(lambda label: not label), NEEDS_VALUE)
         labels = sorted(set(map(unescape, self.text.labels)))
         codes = {label: code for code, label in enumerate(labels)}
         return Text(labels, self.text.map(lambda label: codes[unescape(label)]))
 
-    def categories(self) -> Text:
+    def categories(self, *, may_be_empty: bool = False) -> Text:
         """Returns `sorted_text`, and raises if one category is spelled in two ways."""
-        text = self.sorted_text()
+        text = self.sorted_text(may_be_empty=may_be_empty)
         first_spelling: dict[str, str] = {}
         for code, label in enumerate(text.labels):
-            other = first_spelling.setdefault(label_key(label).rstrip("."), label)
+            other = first_spelling.setdefault(label_key(label).rstrip(".") or label, label)
             if other != label:
                 self.refuse(text.codes == code, f"Other rows hold {other!r}. Spell each category in one way.")
         return text
@@ -183,13 +232,16 @@ class Cells:
         text = self.sample(slice(row, row + 1)).text
         return text.labels[text.codes[0]]
 
+    def _parse_dates(self, order: DateOrder | None) -> Dates:
+        return parse_dates(self.text.labels, order or "day-first")[self.text.codes]
+
     def _parse_number(self, label: str) -> float:
         label = label.replace("\N{MINUS SIGN}", "-")
         if self.decimal == ",":
             label = label.replace(".", "x").replace(",", ".")
         try:
             # Python would read a label such as 1_2 as 12.
-            return math.inf if "_" in label else float(_TRUTH_WORDS.get(label.lower(), label or "nan"))
+            return math.inf if "_" in label else float(TRUTH_WORDS.get(label.lower(), label or "nan"))
         except ValueError:
             return math.inf
 
@@ -231,18 +283,14 @@ def _number_remedy(cell: str) -> str:
     if _PRINTED_OBJECT.fullmatch(cell):
         return "That is a list or an object, printed as text. Save plain numbers, one in each column."
     if _DATE.fullmatch(cell):
-        return "It must be a number, not a date. Convert it, for example to days since the start."
+        return "That is written like a date. Only an observation, a step or an order may be one, if the day exists."
     if re.fullmatch(r"[-+]?\d*[.,][\d.,]+([eE][-+]?\d+)?", cell):
         return "It must be a number with no thousands separator. If the decimal mark was mistaken, give --decimal."
     return "It must be a finite number, such as -1234.5, with no unit or thousands separator."
 
 
-def _seconds(label: str) -> float:
-    try:
-        moment = datetime.fromisoformat(label)
-    except ValueError:
-        return math.nan
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+def _is_gap(label: str) -> bool:
+    return label.lower() in GAP_WORDS
 
 
 def _to_text(cell: object) -> str:
@@ -282,13 +330,17 @@ def to_floats(values: pa.ChunkedArray) -> Numbers:
     return np.concatenate([np.from_dlpack(chunk) for chunk in floats.chunks if len(chunk)])
 
 
-def _parse_numbers(text: pa.ChunkedArray, decimal: str) -> Numbers:
-    """Parses plain numbers and empty cells, or raises `ArrowInvalid`."""
-    text = pc.ascii_trim_whitespace(text)
-    if decimal == ",":
-        text = pc.replace_substring(pc.replace_substring(text, ".", "x"), ",", ".")
-    if pc.min(pc.binary_length(text)).as_py() == 0:
-        text = pc.if_else(pc.equal(text, ""), "nan", text)
-    # A cast that fails is slow for every bad cell, so a column of words should fail early.
-    text[:100].cast(pa.float64())
-    return to_floats(text)
+def _parse_numbers(text: pa.ChunkedArray, decimal: str, gap_words: bool = False) -> Numbers:
+    """Parses plain numbers, empty cells and, if asked, words for a gap, or raises `ArrowInvalid`."""
+    parts = []
+    # A cast that fails is slow for every bad cell, so a short first part lets a column of words fail early.
+    for start, stop in pairwise([0, *range(100, len(text), _PARSED_AT_ONCE), len(text)]):
+        part = pc.ascii_trim_whitespace(text[start:stop])
+        if gap_words:
+            part = pc.replace_substring_regex(part, _GAP_PATTERN, "")
+        if decimal == ",":
+            part = pc.replace_substring(pc.replace_substring(part, ".", "x"), ",", ".")
+        if pc.min(pc.binary_length(part)).as_py() == 0:
+            part = pc.if_else(pc.equal(part, ""), "nan", part)
+        parts.append(to_floats(part))
+    return np.concatenate(parts)

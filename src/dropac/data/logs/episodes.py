@@ -7,14 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dropac.data.logs.cells import Cells, Indices, Mask, Numbers, all_exact_integers
-from dropac.data.logs.roles import ReadOptions
+from dropac.data.logs.options import FLAG_ROLES, ReadOptions
 from dropac.data.logs.table import Notes, Table
 from dropac.errors import InputError
 
 Flags = dict[str, Mask]
 """Whichever of "terminated", "truncated" and "done" the log has."""
 
-_FLAG_ROLES = ("terminated", "truncated", "done")
 TOLERATED_SHARE = 0.01
 """Damage to a smaller share of a log gets a note, and is no doubt."""
 
@@ -50,10 +49,10 @@ def find_episodes(table: Table, rows: int, columns: dict[str, str], options: Rea
         each = np.arange(rows)
         terminated = np.full(rows, options.ends != "truncated")
         return Episodes(each, np.arange(rows + 1), each, terminated, np.zeros(rows, bool))
-    ids, codes = _episode_codes(table[columns["episode"]]) if "episode" in columns else (None, None)
-    clock = _Clock.of(table, columns)
+    ids, codes = id_codes(table[columns["episode"]]) if "episode" in columns else (None, None)
+    clock = _Clock.of(table, columns, options)
     order = _sorted_rows(rows, codes, clock)
-    flags = {role: table[name].flags() for role, name in columns.items() if role in _FLAG_ROLES}
+    flags = {role: table[name].flags() for role, name in columns.items() if role in FLAG_ROLES}
     if codes is None and clock is None:
         order = _drop_rows_after_the_goal(flags, rows, table.notes)
     flags = {role: marks[order] for role, marks in flags.items()}
@@ -86,14 +85,14 @@ class _Clock:
     counts_steps: bool
 
     @classmethod
-    def of(cls, table: Table, columns: dict[str, str]) -> "_Clock | None":
+    def of(cls, table: Table, columns: dict[str, str], options: ReadOptions) -> "_Clock | None":
         name = columns.get("step") or columns.get("order")
         if name is None:
             return None
         cells = table[name]
         if np.isfinite(cells.numbers).any():
             return cls(cells, cells.finite_numbers(), "step" in columns)
-        times = cells.times()
+        times = cells.times(options.dates)
         cells.refuse(np.isnan(times), "It must be a number, or a time such as 2024-01-31 09:30:00.")
         return cls(cells, times, counts_steps=False)
 
@@ -123,7 +122,7 @@ class _Clock:
             raise self.cells.error(int(rows[0]), remedy)
 
 
-def _episode_codes(cells: Cells) -> tuple[NDArray[Any], Indices]:
+def id_codes(cells: Cells) -> tuple[NDArray[Any], Indices]:
     """Returns the sorted ids, and each row's index into them."""
     if all_exact_integers(cells.numbers):
         ids, codes = np.unique(cells.numbers.astype(np.int64), return_inverse=True)

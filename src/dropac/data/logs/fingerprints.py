@@ -190,9 +190,9 @@ def _row_hashes(log: "Log") -> Hashes:
         if column.categories is None:
             total += _number_hashes(f"obs {column.key} ", values)
         else:
-            names = [f"obs {column.key} {label_key(category)}" for category in column.categories]
-            # The last is that of an unknown category.
-            hashes = np.concatenate([*(_number_hashes(name, np.ones(1)) for name in names), np.zeros(1, np.uint64)])
+            names = np.array([text_hash(f"obs {column.key} {label_key(label)}") for label in column.categories])
+            # Each is the hash of a 1 under that name. The last is that of an unknown category.
+            hashes = np.append(_mix(names ^ np.uint64(np.float32(1).view(np.uint32))), np.uint64(0))
             total += hashes[values.astype(int)]
     return total
 
@@ -209,6 +209,8 @@ def _number_hashes(name: str, values: NDArray[np.floating]) -> Hashes:
     # Formats keep different precisions, and all keep float32's.
     with np.errstate(over="ignore"):
         numbers = values.astype(np.float32)
+    # A NaN can have many bit patterns.
+    numbers[np.isnan(numbers)] = np.nan
     hashes = _mix(numbers.view(np.uint32).astype(np.uint64) ^ text_hash(name))
     # A zero adds nothing, so categories that only other episodes have do not count.
     return np.where(numbers == 0, np.uint64(0), hashes)

@@ -1,15 +1,38 @@
 """A log in memory: flat arrays with one row a step, sorted by episode and step."""
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dropac.errors import InputError
+from dropac.errors import InputError, did_you_mean
 from dropac.inference.encoder import Encoder
-from dropac.inference.fields import LogSchema, column_key, label_key, order_by_name, recoded
+from dropac.inference.fields import (
+    UNKNOWN_CATEGORY,
+    LogSchema,
+    column_key,
+    column_name,
+    label_key,
+    order_by_name,
+    recoded,
+)
+
+_BY_ROW = (
+    *("values", "actions", "rewards", "terminated", "truncated", "has_next", "log_propensities"),
+    *("source_rows", "clusters", "available", "costs"),
+)
+
+
+class Source(NamedTuple):
+    """The table from which a log was read. It is read again when columns are asked for by name."""
+
+    headings: Mapping[str, str]
+    """The user's spelling of each column's name, by its standard spelling."""
+    read: Callable[[Sequence[str]], list[NDArray[Any]]]
+    """Returns columns in the table's order of rows."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -18,9 +41,9 @@ class Log:
 
     Attributes:
         values: (N, columns). The observation's numbers, and for a column of categories each row's index among them.
-            They are float32, unless some column needs float64 to keep its differences.
+            A missing number is NaN. They are float32, unless some column needs float64 to keep its differences.
         actions: (N,) indices into `schema.action_labels`, or (N, A) numbers in the log's units.
-        rewards: (N,).
+        rewards: (N,), less any costs.
         terminated, truncated: (N,). An episode's last row has exactly one of them, and no other row has either.
         next_values: Like `values`.
         has_next: (N,). False on a last row for which the log gave no next observation; the row's own is used instead.
@@ -34,6 +57,10 @@ class Log:
         unfinished: (E,), or None if there are none. The episodes that the export cut short. They count as truncated.
         unused: Some columns that have no role, each (N,): numbers, or integer indices of categories.
         source_rows: (N,). Each row's place in the source, or None if that is not known.
+        clusters: (N,) or None. The index of each row's cluster, whose rows are held out and resampled together.
+        available: (N, actions) or None. Which discrete actions were open in each row.
+        costs: (N,) or None. What has been subtracted from the rewards.
+        source: Where `columns` finds the table's columns, or None for a log that a checkpoint held.
     """
 
     values: NDArray[np.floating]
@@ -53,15 +80,19 @@ class Log:
     unfinished: NDArray[np.bool_] | None = None
     unused: dict[str, NDArray[Any]] = field(default_factory=dict)
     source_rows: NDArray[np.int64] | None = None
+    clusters: NDArray[np.int64] | None = None
+    available: NDArray[np.bool_] | None = None
+    costs: NDArray[np.float64] | None = None
+    source: Source | None = None
 
     @cached_property
     def observations(self) -> NDArray[np.floating]:
         """(N, features), with each column of categories one-hot. It is built when first asked for."""
-        return self._one_hot(self.values)
+        return self.one_hot(self.values)
 
     @cached_property
     def next_observations(self) -> NDArray[np.floating]:
-        return self._one_hot(self.next_values)
+        return self.one_hot(self.next_values)
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -88,6 +119,36 @@ class Log:
         """Each row's place in its episode, from 0."""
         return np.arange(len(self)) - np.repeat(self.starts[:-1], self.lengths)
 
+    @property
+    def episode_clusters(self) -> NDArray[np.int64]:
+        """Each episode's cluster, numbered from 0. With no clusters, each episode is one."""
+        if self.clusters is None:
+            return np.arange(self.n_episodes)
+        return np.unique(self.clusters[self.starts[:-1]], return_inverse=True)[1]
+
+    @property
+    def column_names(self) -> list[str]:
+        """The names of all the table's columns, used or not, as the user spelled them."""
+        return list((self.source or self._observed_columns()).headings.values())
+
+    def columns(self, names: Iterable[str] | None = None) -> dict[str, NDArray[Any]]:
+        """Returns columns of the table, in the log's order of rows. Each call reads the table again.
+
+        A column holds integers, floats, truth values, dates or text. A gap is NaN, or NaT among dates.
+
+        Args:
+            names: The columns, in any letter case, with or without `obs_` in front. By default, all of them.
+        """
+        source = self.source or self._observed_columns()
+        known = {column_key(name): name for name in source.headings} | {name: name for name in source.headings}
+        wanted = {}
+        for name in self.column_names if names is None else names:
+            if (found := known.get(column_name(name)) or known.get(column_key(name))) is None:
+                raise InputError(f"The log has no column {name!r}.{did_you_mean(name, self.column_names)}")
+            wanted[name] = found
+        rows = slice(None) if self.source is None else self.source_rows
+        return {name: cells[rows] for name, cells in zip(wanted, source.read(list(wanted.values())), strict=True)}
+
     def returns(self, gamma: float = 1.0) -> NDArray[np.float64]:
         """Returns each episode's discounted sum of rewards."""
         return np.add.reduceat(self.rewards * float(gamma) ** self.steps, self.starts[:-1])
@@ -99,21 +160,15 @@ class Log:
         lengths = self.lengths[chosen]
         starts = np.concatenate([[0], np.cumsum(lengths)])
         rows = np.arange(starts[-1]) + np.repeat(self.starts[chosen] - starts[:-1], lengths)
+        by_row = {name: getattr(self, name)[rows] for name in _BY_ROW if getattr(self, name) is not None}
         return replace(
             self,
-            values=self.values[rows],
-            actions=self.actions[rows],
-            rewards=self.rewards[rows],
-            terminated=self.terminated[rows],
-            truncated=self.truncated[rows],
-            next_values=self.next_values[rows],
-            has_next=self.has_next[rows],
-            log_propensities=None if self.log_propensities is None else self.log_propensities[rows],
+            **by_row,
+            next_values=by_row["values"] if self.next_values is self.values else self.next_values[rows],
             starts=starts,
             episode_ids=self.episode_ids[chosen],
             unfinished=None if self.unfinished is None else self.unfinished[chosen],
             unused={name: column[rows] for name, column in self.unused.items()},
-            source_rows=None if self.source_rows is None else self.source_rows[rows],
         )
 
     def matched_to(self, schema: LogSchema) -> "Log":
@@ -130,13 +185,22 @@ class Log:
             next_values=recoded(self.next_values, own, schema.observation_columns, places),
             actions=order[self.actions] if self.discrete else self.actions[:, order],
             action_bounds=None if bounds is None else (bounds[0][order], bounds[1][order]),
-            schema=schema,
+            available=self.available_among(schema.action_labels or ()),
+            schema=replace(schema, reading=self.schema.reading),
             notes=self.notes + unknown_categories(self.schema, schema),
         )
 
+    def available_among(self, labels: Sequence[int | str]) -> NDArray[np.bool_] | None:
+        """Returns `available` with a column for each of a policy's actions. One that the log lacks is open."""
+        if self.available is None:
+            return None
+        places = {label_key(label): place for place, label in enumerate(self.schema.action_labels or ())}
+        padded = np.pad(self.available, ((0, 0), (0, 1)), constant_values=True)
+        return padded[:, [places.get(label_key(label), -1) for label in labels]]
+
     def to_tree(self) -> dict[str, Any]:
         """Returns plain data for a checkpoint, in which episodes are numbered from 0."""
-        tree = {each.name: getattr(self, each.name) for each in fields(self)}
+        tree = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "source"}
         return tree | {"schema": self.schema.to_json(), "episode_ids": np.arange(self.n_episodes)}
 
     @classmethod
@@ -144,22 +208,30 @@ class Log:
         tree = tree | {"schema": LogSchema.from_json(tree["schema"])}
         return cls(**tree)
 
-    def _one_hot(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
-        return Encoder.identity([column.n_categories for column in self.schema.observation_columns]).one_hot(values)
+    def one_hot(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
+        """Returns some rows of `values` as rows of `observations`."""
+        return Encoder.identity([column.n_one_hot for column in self.schema.observation_columns]).one_hot(values)
+
+    def _observed_columns(self) -> Source:
+        """Returns the observations as a source, for a log that has no other."""
+        cells = self.schema.cells(self.values)
+        return Source({name: name for name in cells}, lambda names: [cells[name] for name in names])
 
 
 def unknown_categories(own: LogSchema, wanted: LogSchema) -> tuple[str, ...]:
-    """Returns a note for each column with categories that the policy never saw."""
-    known = {column_key(column.name): column.categories for column in wanted.observation_columns}
+    """Returns a note for each column with categories, or gaps, that the policy never saw."""
+    known = {column.key: column for column in wanted.observation_columns}
     notes = []
     for column in own.observation_columns:
-        seen = set(map(label_key, known.get(column_key(column.name)) or ()))
-        new = [category for category in column.categories or () if label_key(category) not in seen]
-        if seen and new:
+        seen = known.get(column.key, column)
+        new = [label for label in column.categories or () if seen.index_of(label) == UNKNOWN_CATEGORY]
+        if seen.categories and new:
             notes.append(
                 f"Categories of {column.name!r} that the policy never saw count as none of those it "
                 f"knows: {len(new)}, such as {new[0]!r}."
             )
+        if column.has_gaps and seen.fills_unseen_gaps:
+            notes.append(seen.unseen_gap_note())
     return tuple(notes)
 
 

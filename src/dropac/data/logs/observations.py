@@ -1,25 +1,32 @@
-"""Reads a table's observation columns as numbers and categories, and finds each row's next observation."""
+"""Reads a table's observation columns as numbers, dates and categories, and finds each row's next observation."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dropac.data.logs.cells import NEEDS_VALUE, Cells, Indices, Mask, Numbers, all_whole, unescape
+from dropac.data.logs.cells import Cells, Indices, Mask, Numbers, all_whole, unescape
 from dropac.data.logs.episodes import Episodes
-from dropac.data.logs.roles import Roles, listed
-from dropac.data.logs.table import MAX_CATEGORIES, MAX_COLUMNS, Table, check_size
+from dropac.data.logs.options import ReadOptions, listed
+from dropac.data.logs.roles import Roles
+from dropac.data.logs.table import MAX_CATEGORIES, Notes, Table, check_size
 from dropac.errors import InputError
+from dropac.inference.dates import DATE_PARTS, date_numbers
 from dropac.inference.fields import Column
 
 Values = NDArray[np.floating]
 
 _FEWEST_ROWS_OF_AN_INDEX = 20
+_GROUPS = 256
+_SHARE_OF_AN_ID = 0.9
+"""A column of very many texts is one of ids if it has this many for each row."""
+_SAMPLE_ROWS = 10_000
 
 
 @dataclass(frozen=True)
 class Observations:
-    """A log's observations, in its order of rows. A category is its index."""
+    """A log's observations, in its order of rows. A category is its index, and a missing number is NaN."""
 
     columns: tuple[Column, ...]
     current: Values
@@ -27,14 +34,14 @@ class Observations:
     has_next: Mask
 
 
-def read_observations(table: Table, roles: Roles, episodes: Episodes) -> Observations:
-    order = episodes.order
-    columns, current = _read_current(table, roles, order)
+def read_observations(table: Table, roles: Roles, episodes: Episodes, options: ReadOptions) -> Observations:
+    reader = _Reader(table, roles, options, episodes.order)
+    columns, current, stated = reader.read()
+    _note_columns(columns, roles, table.notes)
     has_next = ~episodes.on_last_rows(np.ones(len(episodes.ids), bool))
-    following = current.take(np.arange(len(order)) + has_next, axis=0)
-    if roles.next_observations:
-        stated = _read_next(table, roles, columns, order)
-        given = ~np.isnan(stated[:, 0])
+    following = current.take(np.arange(len(current)) + has_next, axis=0) if has_next.any() else current
+    if stated is not None:
+        given = reader.states_next[episodes.order]
         _check_continuity(table, episodes, current, stated, np.flatnonzero(given & has_next))
         following = np.where(given[:, None], stated, following)
         current = current.astype(following.dtype, copy=False)
@@ -42,72 +49,157 @@ def read_observations(table: Table, roles: Roles, episodes: Episodes) -> Observa
     return Observations(columns, current, following, has_next)
 
 
-def _read_current(table: Table, roles: Roles, order: Indices) -> tuple[tuple[Column, ...], Values]:
-    # Some exports, and every CSV file, store all their numbers as text.
-    types_are_meant = not table[roles.single["reward"]].is_stored_as_text
-    columns, values = [], []
-    for feature, name in roles.observations.items():
-        cells = table[name]
-        if name in roles.swept_up and len(roles.observations) > 1 and _counts_rows(cells.numbers):
-            table.notes.add(f"Column {name!r} counts the rows, so it is no observation. To keep it, name it in --obs.")
-            continue
-        is_declared = name in roles.categorical or name in table.declared.categories
-        if is_declared or cells.holds_words() or _holds_codes(cells, types_are_meant):
-            columns.append(Column(feature, _categories(table, cells, roles.next_observations.get(feature))))
+def types_are_meant(table: Table, roles: Roles) -> bool:
+    """Returns whether digits that are stored as text are labels. Every CSV file stores all its numbers as text."""
+    return not table[roles.outcome].is_stored_as_text
+
+
+class _Reader:
+    """Reads each observation column together with the column of its next values, which must be of the same kind."""
+
+    def __init__(self, table: Table, roles: Roles, options: ReadOptions, order: Indices) -> None:
+        self._table = table
+        self._roles = roles
+        self._options = options
+        self._order = order
+        self._types_are_meant = types_are_meant(table, roles)
+        self.states_next = np.zeros(table.length(roles.outcome), bool)
+        """The table's rows that state a next observation. In such a row, an empty next cell is a gap."""
+        for name in roles.next_observations.values():
+            if not self.states_next.all():
+                self.states_next |= ~np.isnan(table[name].numbers_or_gaps)
+
+    def read(self) -> tuple[tuple[Column, ...], Values, Values | None]:
+        """Returns the columns, their values, and the next values if the table has columns for them."""
+        found = [each for feature in self._roles.observations for each in self._columns(feature)]
+        if not found:
+            raise InputError(
+                "Every column that --obs chooses only tells the rows apart. Name the observations in full."
+            )
+        columns = tuple(column for column, _ in found)
+        check_size(1, sum(max(column.n_groups, 1) for column in columns))
+        current, *stated = (np.stack(values, axis=1) for values in zip(*(pair for _, pair in found), strict=True))
+        return columns, current, stated[0] if stated else None
+
+    def _columns(self, feature: str) -> Iterator[tuple[Column, list[Values]]]:
+        """Yields the columns that one of the table's gives, each with its values and any next values."""
+        name = self._roles.observations[feature]
+        cells = self._table[name]
+        both = (
+            [cells, self._table[self._roles.next_observations[feature]]] if self._roles.next_observations else [cells]
+        )
+        for each in both:
+            if each.short_row is not None:
+                raise each.error(each.short_row, "Its list is shorter than in other rows. Write null for a gap.")
+        is_declared = name in self._roles.categorical or name in self._table.declared.categories
+        if self._is_swept_up(name) and (reason := _why_no_observation(cells.numbers_or_gaps)):
+            self._table.notes.add(f"Column {name!r} {reason}, so it is no observation. To keep it, name it in --obs.")
+        elif not is_declared and cells.holds_dates():
+            yield from self._dates(feature, both)
+        elif is_declared or cells.holds_words() or cells.holds_codes(self._types_are_meant):
+            yield from self._categories(feature, both)
         else:
-            cells.finite_numbers()
-            columns.append(Column(feature))
-        values.append(_values(cells, columns[-1])[order])
-    if not columns:
-        raise InputError("Every column that --obs chooses only counts the rows. Name the observations in full.")
-    check_size(1, sum(column.width for column in columns))
-    if swept_up := [column.name for column in columns if column.name in roles.swept_up]:
-        table.notes.add(
+            numbers = [each.finite_numbers(may_be_empty=True, may_say_missing=True) for each in both]
+            column = Column(feature, has_gaps=self._has_gaps(numbers), typical=_median(numbers[0]))
+            yield column, self._ordered(numbers, precise=any(map(_needs_float64, numbers)))
+
+    def _dates(self, feature: str, both: list[Cells]) -> Iterator[tuple[Column, list[Values]]]:
+        order = both[0].date_order(self._options.dates)
+        dates = [each.dates(each.date_order(order)) for each in both]
+        for part in DATE_PARTS:
+            numbers = [date_numbers(each, part) for each in dates]
+            column = Column(
+                feature if part == "day" else f"{feature}:{part}",
+                has_gaps=self._has_gaps(numbers),
+                date_part=part,
+                typical=_median(numbers[0]),
+                span=(float(np.nanmin(numbers)), float(np.nanmax(numbers))),
+                date_order=order,
+            )
+            yield column, self._ordered(numbers, precise=not all_whole(np.nan_to_num(numbers)))
+
+    def _categories(self, feature: str, both: list[Cells]) -> Iterator[tuple[Column, list[Values]]]:
+        cells = both[0]
+        labels = set(cells.categories(may_be_empty=True).labels)
+        for following in both[1:]:
+            labels.update(unescape(following.text.labels[i]) for i in np.unique(following.text.codes[self.states_next]))
+        declared = self._table.declared.categories.get(cells.name, [])
+        is_vouched_for = declared or cells.name in self._roles.categorical
+        if len(labels) > max(MAX_CATEGORIES, _SHARE_OF_AN_ID * len(cells.values)) and not is_vouched_for:
+            self._leave_out_ids(cells.name, len(labels))
+            return
+        categories = tuple(declared if labels <= set(declared) else sorted(labels))
+        index_of = {category: index for index, category in enumerate(categories)}
+        indices = [each.text.map(lambda label: index_of.get(unescape(label), np.nan)) for each in both]
+        groups = _groups(np.bincount(indices[0], minlength=len(categories)))
+        yield Column(feature, categories, groups), self._ordered(indices, precise=len(categories) > 2**24)
+
+    def _leave_out_ids(self, name: str, count: int) -> None:
+        if not self._is_swept_up(name):
+            raise InputError(
+                f"Column {name!r} has {count:,} different texts, nearly one for each row, as ids or names have. Leave "
+                f"it out with --obs, or save amounts as numbers. If they are categories, give --categorical {name}."
+            )
+        self._table.notes.add(f"Column {name!r} has another text in nearly every row, so it is no observation.")
+
+    def _is_swept_up(self, name: str) -> bool:
+        return name in self._roles.swept_up and len(self._roles.observations) > 1
+
+    def _has_gaps(self, numbers: list[Numbers]) -> bool:
+        return bool(np.isnan(numbers[0]).any() or any(np.isnan(each[self.states_next]).any() for each in numbers[1:]))
+
+    def _ordered(self, numbers: list[Numbers], precise: bool) -> list[Values]:
+        return [each.astype(np.float64 if precise else np.float32, copy=False)[self._order] for each in numbers]
+
+
+def _note_columns(columns: tuple[Column, ...], roles: Roles, notes: Notes) -> None:
+    own = [column for column in columns if column.source == column.name]
+    if swept_up := [column.name for column in own if column.name in roles.swept_up]:
+        notes.add(
             f"Observations that a pattern chose: {listed(swept_up)}. Leave out any that was not known before the "
             "action, such as another outcome."
         )
-    if text := [column.name for column in columns if column.categories is not None]:
-        table.notes.add(f"Columns read as categories: {listed(text)}.")
-    return tuple(columns), np.stack(values, axis=1)
+    kinds = {
+        "Columns read as categories": [each.name for each in own if each.categories is not None],
+        f"Columns whose categories a network reads in {_GROUPS} groups": [each.name for each in own if each.groups],
+        "Columns read as dates": [each.name for each in own if each.date_part],
+        "Columns with gaps, which count as information": [each.name for each in own if _has_empty_cells(each)],
+    }
+    for kind, names in kinds.items():
+        if names:
+            notes.add(f"{kind}: {listed(names)}.")
 
 
-def _counts_rows(numbers: Numbers) -> bool:
-    if len(numbers) < _FEWEST_ROWS_OF_AN_INDEX or not all_whole(numbers):
-        return False
-    return bool((np.diff(np.sort(numbers)) == 1).all())
+def _has_empty_cells(column: Column) -> bool:
+    return column.has_gaps or "" in (column.categories or ())
 
 
-def _holds_codes(cells: Cells, types_are_meant: bool) -> bool:
-    """Returns whether whole numbers are labels, as postcodes are: stored as text on purpose, or written like 007."""
-    if not cells.is_stored_as_text or not all_whole(cells.numbers):
-        return False
-    return cells.has_leading_zeros() or (types_are_meant and not cells.contains(r"\D"))
+def _why_no_observation(numbers: Numbers) -> str | None:
+    if np.isnan(numbers).all():
+        return "is empty"
+    is_index = len(numbers) >= _FEWEST_ROWS_OF_AN_INDEX and all_whole(numbers) and np.ptp(numbers) == len(numbers) - 1
+    return "counts the rows" if is_index and (np.diff(np.sort(numbers)) == 1).all() else None
 
 
-def _categories(table: Table, cells: Cells, next_name: str | None) -> tuple[str, ...]:
-    labels = set(cells.categories().labels)
-    if next_name:
-        labels |= {unescape(label) for label in table[next_name].text.labels if label}
-    declared = table.declared.categories.get(cells.name, [])
-    if labels <= set(declared):
-        return tuple(declared)
-    # With fewer rows for each category, the column is probably one of names or ids.
-    limit = min(max(len(cells.values) // 10, MAX_CATEGORIES), MAX_COLUMNS)
-    if len(labels) > limit:
-        raise InputError(
-            f"Column {cells.name!r} has {len(labels):,} different texts, and a log of this length may have {limit:,} "
-            "categories in a column. Leave it out with --obs, group its values, or save amounts as numbers."
-        )
-    return tuple(sorted(labels))
+def _median(numbers: Numbers) -> float:
+    """Returns the middle one of a sample of the numbers that are there, or 0 if there are none."""
+    known = numbers[~np.isnan(numbers)]
+    sample = np.sort(known[:: len(known) // _SAMPLE_ROWS + 1])
+    return float(sample[len(sample) // 2]) if len(sample) else 0.0
 
 
-def _values(cells: Cells, column: Column) -> Values:
-    """Returns the numbers or the categories' indices, with NaN for an empty cell."""
-    if column.categories is None:
-        numbers = cells.finite_numbers(may_be_empty=True)
-        return numbers if _needs_float64(numbers) else numbers.astype(np.float32)
-    index_of = {category: index for index, category in enumerate(column.categories)}
-    return cells.text.map(lambda label: index_of.get(unescape(label), np.nan)).astype(np.float32)
+def _groups(counts: Indices) -> tuple[int, ...] | None:
+    """Returns the group of each of very many sorted categories, given how many rows each has.
+
+    Neighbours share a group, because codes that begin alike, such as postcodes, often mean something alike. Groups
+    have about equally many rows, and a category that would fill one has it to itself.
+    """
+    if len(counts) <= MAX_CATEGORIES:
+        return None
+    share = counts.sum() / _GROUPS
+    bins = (np.cumsum(counts) - counts) // share
+    is_first = (np.diff(bins, prepend=-1) > 0) | (counts >= share)
+    return tuple((np.cumsum(is_first) - 1).tolist())
 
 
 def _needs_float64(numbers: Numbers) -> bool:
@@ -118,18 +210,6 @@ def _needs_float64(numbers: Numbers) -> bool:
     if not 0 < tolerated < np.finfo(np.float32).eps * max(-low, high):
         return False
     return bool(np.nanmax(np.abs(numbers - numbers.astype(np.float32))) > tolerated)
-
-
-def _read_next(table: Table, roles: Roles, columns: tuple[Column, ...], order: Indices) -> Values:
-    """Returns the next observations that the table states. A row states its whole next observation, or all NaN."""
-    names = [roles.next_observations[column.name] for column in columns]
-    stated = np.stack([_values(table[name], column)[order] for name, column in zip(names, columns, strict=True)], 1)
-    empty = np.isnan(stated)
-    if (partial := empty.any(axis=1) & ~empty.all(axis=1)).any():
-        row = partial.argmax()
-        remedy = f"The row has the rest of its next observation. {NEEDS_VALUE}"
-        raise table[names[empty[row].argmax()]].error(int(order[row]), remedy)
-    return stated
 
 
 def _check_continuity(table: Table, episodes: Episodes, current: Values, stated: Values, rows: Indices) -> None:
@@ -153,5 +233,5 @@ def _check_continuity(table: Table, episodes: Episodes, current: Values, stated:
 def _differ(first: Values, second: Values) -> Mask:
     """Returns which rows differ by more than rounding explains."""
     differ = (first != second).any(axis=1)
-    differ[differ] = ~np.isclose(first[differ], second[differ], rtol=1e-4, atol=1e-6).all(axis=1)
+    differ[differ] = ~np.isclose(first[differ], second[differ], rtol=1e-4, atol=1e-6, equal_nan=True).all(axis=1)
     return differ

@@ -1,43 +1,32 @@
 """`read_log`: from any source to a checked log."""
 
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from dropac.data.logs.actions import read_actions, read_log_propensities
-from dropac.data.logs.arrays import frame_table, hdf5_table, mapping_table, npz_table, parquet_table
-from dropac.data.logs.cells import NEEDS_VALUE, Cells
+from dropac.data.logs.cells import Cells
+from dropac.data.logs.conditions import less_costs, read_available, read_clusters, read_rewards, stated_log_propensities
 from dropac.data.logs.episodes import TOLERATED_SHARE, Episodes, find_episodes
 from dropac.data.logs.log import Log
-from dropac.data.logs.minari_data import MinariDataset, dataset_table, find_minari_folder, folder_table
+from dropac.data.logs.named_columns import source_of
 from dropac.data.logs.observations import read_observations
-from dropac.data.logs.roles import (
-    PROPENSITY_ROLES,
-    ActionKind,
-    DecimalMark,
-    Ends,
-    ReadOptions,
-    Roles,
-    assign_roles,
-    listed,
-    looks_like_propensity,
-)
+from dropac.data.logs.options import PROPENSITY_ROLES, ActionKind, DecimalMark, Ends, ReadOptions, as_flags, listed
+from dropac.data.logs.proposal import with_proposal
+from dropac.data.logs.remembered import Remembering, reading_of, schema_of, with_remembered
+from dropac.data.logs.roles import RoleNotFoundError, Roles, assign_roles, looks_like_propensity
+from dropac.data.logs.sources import TableSource, open_table
 from dropac.data.logs.table import Table
-from dropac.data.logs.text_files import CsvTable, json_table
 from dropac.errors import InputError
-from dropac.inference.fields import LogSchema, column_name
+from dropac.inference.dates import DateOrder
+from dropac.inference.fields import LogSchema
 
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
-_TEXT_FORMATS = {".csv": "csv", ".tsv": "tsv", ".txt": "csv", ".jsonl": "json", ".ndjson": "json", ".json": "json"}
-_BINARY_FORMATS = {".parquet": "parquet", ".pq": "parquet", ".npz": "npz", ".hdf5": "hdf5", ".h5": "hdf5"}
 _MOST_UNUSED_COLUMNS_KEPT = 20
 _SAMPLE_ROWS = 2000
 _NAME_OF_A_TIME = re.compile(
@@ -48,15 +37,7 @@ _NAME_OF_AN_EPISODE = re.compile(
     r"(_?(id|idx|index|num|number))?"
 )
 
-
-class DataFrame(Protocol):
-    """A pandas or Polars data frame, or an Arrow table."""
-
-    @property
-    def columns(self) -> Any: ...
-
-
-LogSource = str | os.PathLike[str] | Mapping[str, Any] | DataFrame | MinariDataset | Log
+LogSource = TableSource | Log
 
 
 def read_log(
@@ -72,11 +53,19 @@ def read_log(
     decimal: DecimalMark | None = None,
     encoding: str | None = None,
     late_rewards: bool = False,
+    propensity: float | str | None = None,
+    cluster: str | None = None,
+    cost: str | None = None,
+    action_cost: Mapping[Any, float] | None = None,
+    available: str | Sequence[str] | None = None,
+    dates: DateOrder | None = None,
+    sheet: str | None = None,
+    like: Remembering | None = None,
 ) -> Log:
     """Reads a log with one row for each step.
 
     Args:
-        source: A CSV, Parquet, JSON Lines, .npz or HDF5 file; a Minari dataset, its folder or its id;
+        source: A CSV, Excel, Parquet, JSON Lines, .npz or HDF5 file; a Minari dataset, its folder or its id;
             a mapping of arrays; a data frame; or a `Log`, which is returned as it is.
         columns: The log's own names for the standard columns, as in `{"reward": "click"}`. An empty name leaves
             a column unread.
@@ -89,6 +78,14 @@ def read_log(
         decimal: The decimal mark of a CSV file whose numbers leave it open.
         encoding: The encoding of a text file that is not UTF-8, such as "cp1252" or "utf-16".
         late_rewards: Whether an empty reward cell means that nothing was paid at that step.
+        propensity: In a trial, the chance of each action, or "uniform" for equal chances of the open actions.
+        cluster: The column, such as a patient's id, whose equal values are held out and resampled together.
+        cost: A column to subtract from the reward. If the log has no reward, the cost is minimised.
+        action_cost: The cost of each action by its label, to subtract from the reward. Other actions are free.
+        available: Names or patterns of the columns that say which discrete actions were open in each row.
+        dates: Whether 01/02/2024 is "day-first" or "month-first", where no other date shows it.
+        sheet: The sheet of a workbook, if several could be the log.
+        like: A policy or an agent that was trained on a log. Options that are not given here are that log's.
 
     Returns:
         The log, sorted by episode and step. Its `notes` list the unused columns and whatever was assumed.
@@ -96,10 +93,10 @@ def read_log(
     Raises:
         InputError: The log cannot be read, or is ambiguous. The message gives the row, the column and the remedy.
     """
-    options = ReadOptions(
-        columns={column_name(role): name for role, name in (columns or {}).items()},
-        obs=_as_tuple(obs),
-        categorical=_as_tuple(categorical),
+    options = ReadOptions.of(
+        columns=columns,
+        obs=obs,
+        categorical=categorical,
         one_step=one_step,
         ends=ends,
         time_limit=time_limit,
@@ -107,101 +104,58 @@ def read_log(
         decimal=decimal,
         encoding=encoding,
         late_rewards=late_rewards,
+        propensity=propensity,
+        cluster=cluster,
+        cost=cost,
+        action_cost=action_cost,
+        available=available,
+        dates=dates,
+        sheet=sheet,
     )
     if isinstance(source, Log):
         if options != ReadOptions(late_rewards=late_rewards):
             raise InputError("This log has been read already. Give the options with its file, frame or arrays.")
         return source
-    with _open_table(source, options) as table:
-        return _assemble(table, options)
+    schema = schema_of(like)
+    with open_table(source, with_remembered(options, schema).options) as table:
+        options, remembered = with_remembered(options, schema, table.names)
+        if remembered:
+            table.notes.add(f"Read as the policy's own log was: {as_flags(remembered)}")
+        try:
+            return _assemble(source, table, options)
+        except RoleNotFoundError as error:
+            raise with_proposal(error, table, options) from None
+        except InputError as error:
+            if remembered:
+                raise InputError(f"{error} The policy remembers these options: {as_flags(remembered)}") from error
+            raise
 
 
-def file_format(path: Path) -> str | None:
-    """Returns the format that a file's name says it has, or None if it is not that of a log."""
-    suffix = path.suffix.lower()
-    if suffix in _COMPRESSED:
-        return _TEXT_FORMATS.get(path.with_suffix("").suffix.lower())
-    return (_TEXT_FORMATS | _BINARY_FORMATS).get(suffix)
-
-
-def _as_tuple(globs: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (globs,) if isinstance(globs, str) else tuple(() if globs is None else map(str, globs))
-
-
-def _open_table(source: LogSource, options: ReadOptions) -> AbstractContextManager[Table]:
-    if isinstance(source, str | os.PathLike):
-        return _open_path(source, options)
-    if isinstance(source, Mapping):
-        return nullcontext(mapping_table(source))
-    if isinstance(source, MinariDataset):
-        return nullcontext(dataset_table(source))
-    if isinstance(source, Sized) and hasattr(source, "columns"):
-        return nullcontext(frame_table(source))
-    raise InputError(
-        f"A {type(source).__name__} is not a log. Give a path, a mapping of arrays, a data frame or a Minari dataset."
-    )
-
-
-@contextmanager
-def _open_path(source: str | os.PathLike[str], options: ReadOptions) -> Iterator[Table]:
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for an unknown ~user)
-    try:
-        if path.is_file():
-            with _open_file(path, options) as table:
-                yield table
-        elif folder := find_minari_folder(path):
-            yield folder_table(folder)
-        elif path.is_dir():
-            raise InputError(f"The folder {path} is not a Minari dataset. Give the log's file.")
-        else:
-            name = os.fspath(source)
-            raise InputError(
-                f"There is no file or local Minari dataset {name!r}. Check the name; nothing is downloaded."
-            )
-    except (OSError, RecursionError, pa.ArrowException) as error:
-        reason = str(error).splitlines()[0].rstrip(". ")
-        raise InputError(f"Cannot read {path}: {reason}. Check that it is whole and rightly named.") from error
-
-
-def _open_file(path: Path, options: ReadOptions) -> AbstractContextManager[Table]:
-    match file_format(path):
-        case "csv" | "tsv":
-            return nullcontext(CsvTable(path, options))
-        case "json":
-            return nullcontext(json_table(path, options))
-        case "parquet":
-            return parquet_table(path)
-        case "npz":
-            return npz_table(path)
-        case "hdf5":
-            return hdf5_table(path)
-    raise InputError(
-        f"{path} is not named as a log is. Give a .csv, .tsv or .jsonl file, which may be compressed "
-        "as .gz, .bz2, .xz or .zst, or a .parquet, .npz or .hdf5 file."
-    )
-
-
-def _assemble(table: Table, options: ReadOptions) -> Log:
+def _assemble(source: TableSource, table: Table, options: ReadOptions) -> Log:
     roles = assign_roles(table.names, options, table.declared.index_columns)
     spare = _spare_columns(table.names, roles)
     rows = table.load(roles.used, spare)
     if rows == 0:
         raise InputError("The log has no rows. Give one with a row for each step.")
     roles = _without_blank_propensities(table, roles)
-    rewards = _rewards(table[roles.single["reward"]], options)
+    rewards = read_rewards(table, roles, options)
     actions = read_actions(table, roles, options)
+    rewards, costs = less_costs(rewards, table, roles, actions, options)
     log_propensities = read_log_propensities(table, roles.single, actions, options)
     episodes = find_episodes(table, rows, roles.single, options)
-    observations = read_observations(table, roles, episodes)
-    overlooked = [*spare, *sorted(roles.swept_up)]
-    if not options.one_step and "episode" not in {*roles.single, *options.columns}:
-        _check_unused_ids(table, overlooked, rows, episodes)
-    if not options.one_step and "step" not in roles.single and "order" not in options.columns:
-        _check_unused_times(table, overlooked, rows, episodes)
+    clusters = read_clusters(table, roles, episodes)
+    available = read_available(table, roles, actions)
+    if options.propensity is not None:
+        log_propensities = stated_log_propensities(options.propensity, actions, available, clusters, table.notes)
+    observations = read_observations(table, roles, episodes, options)
+    _check_overlooked(table, roles, [*spare, *sorted(roles.swept_up)], episodes, options)
     _note_unused(table, roles, options)
     order = episodes.order
     # Varying propensities already say what drove the actions.
     needs_unused = log_propensities is None or np.ptp(log_propensities) < 1e-6
+    optional = {"log_propensities": log_propensities, "clusters": clusters, "available": available, "costs": costs}
+    by_row: dict[str, Any] = {name: None if cells is None else cells[order] for name, cells in optional.items()}
+    reading = reading_of(options, roles, observations.columns)
     return Log(
         values=observations.current,
         actions=actions.values[order],
@@ -210,25 +164,26 @@ def _assemble(table: Table, options: ReadOptions) -> Log:
         truncated=episodes.on_last_rows(~episodes.terminated),
         next_values=observations.following,
         has_next=observations.has_next,
-        log_propensities=None if log_propensities is None else log_propensities[order],
         starts=episodes.starts,
         episode_ids=episodes.ids,
-        schema=LogSchema(observations.columns, actions.columns, actions.labels),
+        schema=LogSchema(observations.columns, actions.columns, actions.labels, reading),
         action_bounds=actions.bounds,
         notes=tuple(table.notes.sentences),
         doubts=tuple(table.notes.doubts),
         unfinished=episodes.unfinished if episodes.unfinished.any() else None,
         unused={name: values[order] for name, values in _unused_values(table, spare, rows)} if needs_unused else {},
         source_rows=order,
+        source=source_of(source, table, roles, options),
+        **by_row,
     )
 
 
-def _rewards(cells: Cells, options: ReadOptions) -> NDArray[np.float64]:
-    rewards = cells.finite_numbers(may_be_empty=True)
-    if options.late_rewards:
-        return np.nan_to_num(rewards)
-    cells.refuse(np.isnan(rewards), f"{NEEDS_VALUE} If it means that nothing was paid yet, give --late-rewards.")
-    return rewards
+def _check_overlooked(table: Table, roles: Roles, names: list[str], episodes: Episodes, options: ReadOptions) -> None:
+    rows = table.length(roles.outcome)
+    if not options.one_step and "episode" not in {*roles.single, *options.columns}:
+        _check_unused_ids(table, names, rows, episodes)
+    if not options.one_step and "step" not in roles.single and "order" not in options.columns:
+        _check_unused_times(table, names, rows, episodes, options.dates)
 
 
 def _without_blank_propensities(table: Table, roles: Roles) -> Roles:
@@ -280,14 +235,16 @@ def _check_unused_ids(table: Table, names: list[str], rows: int, episodes: Episo
             )
 
 
-def _check_unused_times(table: Table, names: list[str], rows: int, episodes: Episodes) -> None:
+def _check_unused_times(table: Table, names: list[str], rows: int, episodes: Episodes, dates: DateOrder | None) -> None:
     """Doubts the order of the rows if a column that is named like a time runs backwards within episodes."""
     # Parsing times is slow, and rows that are out of order show among the first ones too.
     first = episodes.order[:_SAMPLE_ROWS]
+    orders = [dates] if dates else get_args(DateOrder)
     continues = ~np.isin(np.arange(len(first) - 1), episodes.last_rows)
     for cells in _readable(table, list(filter(_NAME_OF_A_TIME.fullmatch, names)), rows):
-        backwards = continues & (np.diff(cells.sample(first).times()) < 0)
-        if backwards.sum() > TOLERATED_SHARE * continues.sum():
+        sample = cells.sample(first)
+        backwards = min((continues & (np.diff(sample.times(order)) < 0)).sum() for order in orders)
+        if backwards > TOLERATED_SHARE * continues.sum():
             table.notes.add(
                 f"Column {cells.name!r} runs backwards within episodes, so the rows may be out of order. Give "
                 f"--column order={cells.name} to sort by it, or --column order= if they are in order.",

@@ -1,42 +1,25 @@
 """Decides from their names which columns are the observations, the action, the reward and so on."""
 
-import codecs
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from numbers import Integral
-from typing import Literal, get_args
 
+from dropac.data.logs.options import (
+    AVAILABLE_STEM,
+    FLAG_ROLES,
+    PROPENSITY_ROLES,
+    SEQUENCE_ROLES,
+    SINGLE_ROLES,
+    ReadOptions,
+    listed,
+)
 from dropac.errors import InputError, did_you_mean
 from dropac.inference.fields import column_key, column_name
 
-Ends = Literal["terminated", "truncated"]
-ActionKind = Literal["discrete", "continuous"]
-DecimalMark = Literal[".", ","]
-
-# After the standard name come those of D4RL, Minari, Tianshou, RLlib and Open Bandit Pipeline, and other usual ones.
-_SINGLE = {
-    "reward": ("reward", "rewards", "rew"),
-    "episode": ("episode", "eps_id"),
-    "step": ("step",),
-    "order": (),
-    "terminated": ("terminated", "terminals", "terminations", "terminateds"),
-    "truncated": ("truncated", "timeouts", "truncations", "truncateds"),
-    "done": ("done", "dones"),
-    "action_prob": ("action_prob", "action_probability", "pscore", "propensity_score", "propensity"),
-    "action_logp": ("action_logp", "infos_action_log_probs", "action_log_probs", "action_log_prob"),
-}
-_FAMILIES = {
-    "action": ("action", "actions", "act"),
-    "obs": ("obs", "observations", "observation", "context"),
-    "next_obs": ("next_obs", "next_observations", "next_observation", "new_obs"),
-}
 # These begin many other names, such as `act_date`, so only a number may follow them.
 _EVERYDAY_WORDS = ("act", "context")
-_OF_SEQUENCES = ("episode", "step", "order", "terminated", "truncated", "done")
-PROPENSITY_ROLES = ("action_prob", "action_logp")
 
 _PROPENSITY = re.compile(r"(^|[_-])((log)?prob(a|s|ability|abilities)?|propensit[a-z]*|pscores?|logps?)($|[_-])")
 _INDEX = re.compile(r"unnamed:?_\d+|index|idx|id|level_\d+|__index_level_\d+__|row(_?(id|number))?")
@@ -45,46 +28,8 @@ _ABOUT_THE_ACTION = re.compile(r"(masks?|dist_inputs|context|for_env|next)(_\d+)
 _NUMBERED = re.compile(r"\d+(_\d+)*")
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    """The keywords of `read_log`: what the user says about a log that the log does not say itself."""
-
-    columns: Mapping[str, str] = field(default_factory=dict)
-    obs: tuple[str, ...] = ()
-    categorical: tuple[str, ...] = ()
-    one_step: bool = False
-    ends: Ends | None = None
-    time_limit: int | None = None
-    actions: ActionKind | None = None
-    decimal: DecimalMark | None = None
-    encoding: str | None = None
-    late_rewards: bool = False
-
-    def __post_init__(self) -> None:
-        _check_choice("--ends", self.ends, get_args(Ends))
-        _check_choice("--actions", self.actions, get_args(ActionKind))
-        _check_choice("--decimal", self.decimal, get_args(DecimalMark))
-        if self.time_limit is not None and not (isinstance(self.time_limit, Integral) and self.time_limit > 0):
-            raise InputError(f"--time-limit is {self.time_limit!r}. Give a whole number of steps, 1 or more.")
-        if self.one_step and self.time_limit not in (None, 1):
-            raise InputError("--one-step and --time-limit contradict each other. Give one of them.")
-        for role in self.columns:
-            if role not in (known := [*_SINGLE, *_FAMILIES]):
-                raise InputError(f"--column cannot map {role!r}.{did_you_mean(role, known)} It maps {listed(known)}.")
-        try:
-            codecs.lookup(self.encoding or "utf-8")
-        except LookupError as error:
-            raise InputError(f"--encoding {self.encoding!r} is not known. Give one such as cp1252.") from error
-
-    def names_of(self, role: str) -> tuple[str, ...]:
-        """Returns the names that a role's column may have. A role that is mapped to nothing has none."""
-        if role not in self.columns:
-            return (_SINGLE | _FAMILIES)[role]
-        return (column_name(self.columns[role]),) if self.columns[role] else ()
-
-    @property
-    def says_which_propensities(self) -> bool:
-        return any(role in self.columns for role in PROPENSITY_ROLES)
+class RoleNotFoundError(InputError):
+    """The log has no column with a usual name for the reward, the action or the observations."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +42,8 @@ class Roles:
     observations: dict[str, str]
     next_observations: dict[str, str]
     """Both by the name in the schema."""
+    available: dict[str, str]
+    """The columns that say which actions were open, each with its name up to the end of the action's label."""
     categorical: frozenset[str]
     swept_up: frozenset[str]
     """The columns that only a pattern such as `*` chose as observations. Nobody may have looked at them."""
@@ -104,21 +51,27 @@ class Roles:
     @property
     def used(self) -> list[str]:
         groups = (self.single, self.actions, self.observations, self.next_observations)
-        return list(dict.fromkeys(name for group in groups for name in group.values()))
+        return list(dict.fromkeys([*(name for group in groups for name in group.values()), *self.available]))
+
+    @property
+    def outcome(self) -> str:
+        """The column of rewards, or that of costs if there are no rewards."""
+        return self.single.get("reward") or self.single["cost"]
 
 
 def assign_roles(names: Sequence[str], options: ReadOptions, index_columns: Collection[str] = ()) -> Roles:
     """Returns the role of each column, or raises with the option that would settle it."""
     single = _single_columns(names, options)
-    actions = _action_columns(_without(names, single.values()), options)
-    free = _without(names, [*single.values(), *actions.values()])
+    available = _available_columns(_without(names, single.values()), options)
+    actions = _action_columns(_without(names, [*single.values(), *available]), options)
+    free = _without(names, [*single.values(), *actions.values(), *available])
     if options.obs:
         observations, swept_up = _chosen_observations(names, free, options, index_columns)
     else:
         observations, swept_up = _standard_observations(free, options), frozenset()
     following = _next_columns(_without(free, observations.values()), observations, options)
     categorical = frozenset(name for glob in options.categorical for name in _matches("--categorical", glob, names))
-    roles = Roles(single, actions, observations, following, categorical, swept_up)
+    roles = Roles(single, actions, observations, following, available, categorical, swept_up)
     counts = Counter(names)
     if repeated := [name for name in roles.used if counts[name] > 1]:
         raise InputError(f"The log has more than one column named {repeated[0]!r}. Rename or remove one.")
@@ -136,39 +89,32 @@ def next_step_columns(names: Collection[str]) -> dict[str, str]:
     return {name: current for name, current in pairs if current != name and current in known}
 
 
-def listed(names: Iterable[str]) -> str:
-    """Returns names for a sentence, with each long numbered run as one pattern."""
-    patterns = {name: re.sub(r"(?<=_)\d+(?=_|$)", "*", name) for name in names}
-    counts = Counter(patterns.values())
-    shown = list(dict.fromkeys(pattern if counts[pattern] > 3 else name for name, pattern in patterns.items()))
-    return ", ".join(shown[:40]) + (f" and {len(shown) - 40:,} more" if len(shown) > 40 else "")
-
-
 def _single_columns(names: Sequence[str], options: ReadOptions) -> dict[str, str]:
     found: dict[str, str] = {}
-    for role in _SINGLE:
-        if options.one_step and role in _OF_SEQUENCES:
+    for role in SINGLE_ROLES:
+        if (options.one_step and role in SEQUENCE_ROLES) or (options.propensity and role in PROPENSITY_ROLES):
             continue
         wanted = list(options.names_of(role)) if role in options.columns else _usual_names(role, names, options)
         # A column of shape (N, 1) arrives flattened as `name_0`.
         wanted += [f"{stem}_0" for stem in wanted if f"{stem}_1" not in names]
         if present := [name for name in wanted if name in names]:
             found[role] = present[0]
-        elif role == "reward" or options.columns.get(role):
+        elif options.columns.get(role) or (role == "reward" and not options.columns.get("cost")):
             raise _missing(role, names, options)
     return found
 
 
 def _usual_names(role: str, names: Sequence[str], options: ReadOptions) -> list[str]:
     """Returns the names to try for a role that the user did not map, less those that mean something else here."""
-    usual = list(_SINGLE[role])
+    usual = list(SINGLE_ROLES[role])
     if role == "step" and "eps_id" in names:
         # `t` is RLlib's step. Elsewhere it is often a time.
         usual.append("t")
     if role in PROPENSITY_ROLES:
         is_settled = options.says_which_propensities or any(name in names for name in PROPENSITY_ROLES)
         usual[1:] = [] if is_settled else _without(usual[1:], map(column_name, options.obs))
-    return _without(usual, map(column_name, options.columns.values()))
+    # An episode's id may name its cluster too.
+    return _without(usual, (column_name(name) for other, name in options.columns.items() if other != "cluster"))
 
 
 def _family(role: str, names: Sequence[str], options: ReadOptions) -> dict[str, str]:
@@ -205,10 +151,20 @@ def _action_columns(names: Sequence[str], options: ReadOptions) -> dict[str, str
     return {suffix: name for suffix, name in family.items() if _NUMBERED.fullmatch(suffix)} or family
 
 
+def _available_columns(names: Sequence[str], options: ReadOptions) -> dict[str, str]:
+    if not options.available:
+        return {name: name for name in names if name.startswith(f"{AVAILABLE_STEM}_")}
+    found = {}
+    for glob in filter(None, options.available):
+        ending = column_name(glob).rpartition("*")[2] if "*" in glob else ""
+        found |= {name: name.removesuffix(ending) for name in _matches("--available", glob, names)}
+    return found
+
+
 def _standard_observations(free: list[str], options: ReadOptions) -> dict[str, str]:
     family = _family("obs", free, options)
     if not family:
-        raise InputError(
+        raise RoleNotFoundError(
             "The log has no columns obs_0, obs_1, …. Give --obs to choose the observations from: "
             f"{listed(free) or 'no other column (add a constant one)'}."
         )
@@ -231,7 +187,7 @@ def _chosen_observations(
         is_full_name = column_name(glob) in names
         matches = _matches("--obs", glob, names if is_full_name else free)
         if glob.startswith("*"):
-            matches = [name for name in matches if not _is_rarely_a_feature(name) and name not in index_columns]
+            matches = [name for name in matches if not is_rarely_a_feature(name) and name not in index_columns]
         else:
             deliberate.update(matches)
         chosen |= {name: name for name in _without(matches, future) or matches}
@@ -242,9 +198,10 @@ def _chosen_observations(
     return chosen, frozenset(chosen.keys() - deliberate)
 
 
-def _is_rarely_a_feature(name: str) -> bool:
+def is_rarely_a_feature(name: str) -> bool:
+    """Returns whether a name is that of an index, an end flag or a propensity."""
     # With --one-step these have no role, but they still tell a row's number or its outcome.
-    if any(name in _SINGLE[role] for role in ("episode", "terminated", "truncated", "done")):
+    if any(name in SINGLE_ROLES[role] for role in ("episode", *FLAG_ROLES)):
         return True
     return not name.startswith("obs_") and (looks_like_propensity(name) or bool(_INDEX.fullmatch(name)))
 
@@ -303,12 +260,8 @@ def _missing(role: str, names: Sequence[str], options: ReadOptions) -> InputErro
             f"The log has no column {wanted!r} with one number in each row. If its rows are whole episodes or batches, "
             f"save one row for each step. To choose one of several rewards, name it: --column reward={stems[0]}_0."
         )
-    return InputError(
-        f"The log has no column {wanted!r}.{did_you_mean(wanted, names)} Give --column {role}=NAME, "
+    flag = f"--{role} NAME" if role in ("cluster", "cost") else f"--column {role}=NAME"
+    return (InputError if role in options.columns else RoleNotFoundError)(
+        f"The log has no column {wanted!r}.{did_you_mean(wanted, names)} Give {flag}, "
         f"with one of: {listed(names) or 'none is left'}."
     )
-
-
-def _check_choice(flag: str, value: str | None, choices: tuple[str, ...]) -> None:
-    if value is not None and value not in choices:
-        raise InputError(f"{flag} is {value!r}. Give {' or '.join(map(repr, choices))}.")

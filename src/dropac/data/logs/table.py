@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from operator import itemgetter
 from typing import Any
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dropac.data.logs.cells import Cells, Indices, Values, to_floats
-from dropac.data.logs.roles import ActionKind
+from dropac.data.logs.options import ActionKind
 from dropac.errors import InputError
 from dropac.inference.fields import column_name
 
@@ -71,6 +71,8 @@ class Table(ABC):
 
     names: list[str]
     """As `column_name` spells them. A name may occur twice."""
+    headings: dict[str, str]
+    """The source's own spelling of a name, where it is known."""
     declared: Declared
     notes: Notes
 
@@ -80,7 +82,7 @@ class Table(ABC):
 
     @abstractmethod
     def length(self, name: str) -> int:
-        """Returns the number of cells in a column that `load` has prepared, without reading them."""
+        """Returns the number of cells in a column that `load` has prepared, or 0 if it cannot be read."""
 
     @abstractmethod
     def __getitem__(self, name: str) -> Cells:
@@ -98,6 +100,9 @@ class Field:
     name: str
     rows: int
     read: Callable[[], Values]
+    short_row: int | None = None
+    """A row whose list ends before this item. Its other items may have moved, so that is no mere gap."""
+    is_too_wide: bool = False
 
     @classmethod
     def too_wide(cls, name: str, rows: int) -> "Field":
@@ -106,17 +111,22 @@ class Field:
         def refuse() -> Values:
             raise InputError(f"{name!r} has more than the limit of {MAX_COLUMNS:,} columns. Leave it out.")
 
-        return cls(name, rows, refuse)
+        return cls(name, rows, refuse, is_too_wide=True)
 
 
 class FieldTable(Table):
     """A table of any source that stores its columns apart, or that is already in memory."""
 
     def __init__(
-        self, fields: Iterable[Field], declared: Declared | None = None, row_numbers: Sequence[int] | None = None
+        self,
+        fields: Iterable[Field],
+        declared: Declared | None = None,
+        row_numbers: Sequence[int] | None = None,
+        headings: Iterable[object] = (),
     ) -> None:
         fields = list(fields)
         self.names = [each.name for each in fields]
+        self.headings = {column_name(heading): str(heading) for heading in headings}
         self.declared = declared or Declared()
         self.notes = Notes()
         self._fields = dict(zip(self.names, fields, strict=True))
@@ -132,10 +142,10 @@ class FieldTable(Table):
         return rows
 
     def length(self, name: str) -> int:
-        return self._fields[name].rows
+        return 0 if self._fields[name].is_too_wide else self._fields[name].rows
 
     def __getitem__(self, name: str) -> Cells:
-        return Cells(name, self._fields[name].read(), self.place)
+        return Cells(name, self._fields[name].read(), self.place, short_row=self._fields[name].short_row)
 
     def place(self, row: int) -> str:
         return f"Row {row} (counting from 0)" if self._row_numbers is None else f"Row {self._row_numbers[row]}"
@@ -173,7 +183,9 @@ def arrow_fields(name: str, rows: int, kind: pa.DataType, read: Callable[[], pa.
         return list(array_fields(name, (rows, width), lambda: to_floats(pc.list_flatten(read()))))
     fields: list[Field] = []
     for key, child_kind, read_child in _arrow_children(kind, read):
-        fields += arrow_fields(nested_name(name, key), rows, child_kind, read_child)
+        children = arrow_fields(nested_name(name, key), rows, child_kind, read_child)
+        short_row = _short_row(read(), key) if hasattr(kind, "value_type") and isinstance(key, int) else None
+        fields += children if short_row is None else [replace(child, short_row=short_row) for child in children]
         if len(fields) > MAX_COLUMNS:
             return [Field.too_wide(name, rows)]
     return fields
@@ -182,6 +194,13 @@ def arrow_fields(name: str, rows: int, kind: pa.DataType, read: Callable[[], pa.
 def list_item(lists: pa.ChunkedArray, index: int) -> pa.ChunkedArray:
     """Returns one item of each list, or null where the list is too short."""
     return pc.list_element(pc.list_slice(lists, index, index + 1, return_fixed_size_list=True), 0)
+
+
+def _short_row(lists: pa.ChunkedArray, index: int) -> int | None:
+    """Returns the first row whose list has some items, but not this one."""
+    lengths = to_floats(pc.list_value_length(lists))
+    is_short = (lengths > 0) & (lengths <= index)
+    return int(is_short.argmax()) if is_short.any() else None
 
 
 def _vector_width(kind: pa.DataType, read: Callable[[], pa.ChunkedArray]) -> int:
@@ -232,6 +251,8 @@ class Records:
         self._rows = 0
         self._pieces: dict[tuple[object, ...], list[tuple[Indices, NDArray[Any]]]] = defaultdict(list)
         self._widths: dict[object, int] = defaultdict(int)
+        self._shortest: dict[tuple[object, ...], tuple[int, int]] = {}
+        """The length and the row of the shortest list at each path, apart from empty ones."""
 
     @classmethod
     def of_column(cls, name: str, cells: Sequence[Any]) -> "Records":
@@ -248,13 +269,27 @@ class Records:
         for key, present, cells in _group_by_key(rows, records):
             self._add((key,), present, cells)
 
+    @property
+    def keys(self) -> list[object]:
+        return list(self._widths)
+
     def fields(self) -> Iterator[Field]:
         too_wide = [key for key, width in self._widths.items() if width > MAX_COLUMNS]
         parents = {path[:depth] for path in self._pieces for depth in range(1, len(path))}
         for path, pieces in self._pieces.items():
             if path[0] not in too_wide and (pieces or path not in parents):
-                yield Field("_".join(map(column_name, path)), self._rows, partial(self._column, pieces))
+                name = "_".join(map(column_name, path))
+                yield Field(name, self._rows, partial(self._column, pieces), self._short_row(path))
         yield from (Field.too_wide(column_name(key), self._rows) for key in too_wide)
+
+    def _short_row(self, path: tuple[object, ...]) -> int | None:
+        length, row = self._shortest.get(path[:-1], (MAX_COLUMNS, None))
+        return row if isinstance(path[-1], int) and path[-1] >= length else None
+
+    def _note_lengths(self, path: tuple[object, ...], rows: Indices, cells: Sequence[Any]) -> None:
+        found = [(len(cell), int(row)) for cell, row in zip(cells, rows, strict=False) if _is_list(cell) and len(cell)]
+        if found:
+            self._shortest[path] = min(*found, self._shortest.get(path, found[0]))
 
     def _add(self, path: tuple[object, ...], rows: Indices, cells: Sequence[Any]) -> None:
         if self._widths[path[0]] > MAX_COLUMNS:
@@ -273,9 +308,11 @@ class Records:
 
     def _add_containers(self, path: tuple[object, ...], rows: Indices, cells: Sequence[Any]) -> None:
         if set(map(type, cells)) == {list} and len(set(map(len, cells))) == 1:
+            self._note_lengths(path, rows, cells[:1])
             for index, items in enumerate(zip(*cells, strict=True)):
                 self._add((*path, index), rows, items)
             return
+        self._note_lengths(path, rows, cells)
         for key, present, inner in _group_by_key(rows, [_as_mapping(cell) for cell in cells]):
             self._add(path if key is None else (*path, key), present, inner)
 
@@ -288,6 +325,10 @@ class Records:
         column = np.full(self._rows, np.nan if values.dtype.kind == "f" else None)
         column[np.concatenate([rows for rows, _ in pieces])] = values
         return column
+
+
+def _is_list(cell: Any) -> bool:
+    return isinstance(cell, list | tuple) or np.ndim(cell) > 0
 
 
 def _as_mapping(cell: Any) -> Mapping[Any, Any]:

@@ -19,7 +19,7 @@ import pyarrow.csv
 from xopen import xopen
 
 from dropac.data.logs.cells import Cells, Indices
-from dropac.data.logs.roles import ReadOptions
+from dropac.data.logs.options import ReadOptions
 from dropac.data.logs.table import Declared, FieldTable, Notes, Records, Table, check_size, list_item
 from dropac.errors import InputError
 from dropac.inference.fields import column_name
@@ -78,8 +78,9 @@ class CsvTable(Table):
         self._path = path
         self._options = options
         head = list(islice(_read_lines(path, options.encoding), _HEAD_LINES))
-        self._separator, self._header, rows = _find_header(head, options.names_of("reward"))
+        self._separator, self._header, rows = _find_header(head, options.outcome_names)
         self._headings = [column_name(cell) or f"unnamed_{at}" for at, cell in enumerate(self._header.cells)]
+        self.headings = {column_name(cell): cell.strip() for cell in self._header.cells}
         self.notes = Notes()
         if rows[0].line < self._header.line:
             self.notes.add(f"Rows above the header, which is row {self._header.line}, are not read.")
@@ -274,14 +275,14 @@ def json_table(path: Path, options: ReadOptions) -> Table:
     if first.lstrip().startswith("["):
         steps = _parse_json("".join(chain(head, lines)), path)
         records.extend([_as_record(step, number) for number, step in enumerate(steps, 1)])
-        return FieldTable(records.fields(), row_numbers=range(1, len(steps) + 1))
+        return FieldTable(records.fields(), row_numbers=range(1, len(steps) + 1), headings=records.keys)
     numbered = ((number, line) for number, line in enumerate(chain(head, lines), 1) if line.strip())
     row_numbers: list[int] = []
     while block := dict(islice(numbered, _JSON_BLOCK_LINES)):
         steps = _parse_regular_json(list(block.values()))
         records.extend(steps or [_as_record(_parse_json(line, path, number), number) for number, line in block.items()])
         row_numbers += block
-    return FieldTable(records.fields(), row_numbers=row_numbers)
+    return FieldTable(records.fields(), row_numbers=row_numbers, headings=records.keys)
 
 
 def _parse_regular_json(lines: list[str]) -> list[dict[str, Any]] | None:

@@ -18,8 +18,9 @@ from xopen import xopen
 from dropac.data.logs.arrays import METADATA_KEY
 from dropac.data.logs.cells import Mask, all_whole, escape
 from dropac.data.logs.log import Log
-from dropac.data.logs.read import file_format
+from dropac.data.logs.options import AVAILABLE_STEM
 from dropac.data.logs.roles import next_step_columns
+from dropac.data.logs.sources import file_format
 from dropac.data.logs.table import Declared
 from dropac.errors import InputError
 from dropac.inference.archive import require_new_file
@@ -130,13 +131,17 @@ def _columns(log: Log) -> dict[str, Any]:
         columns |= _observations(log, "next_obs", log.next_values, log.has_next)
     if log.log_propensities is not None:
         columns["action_logp"] = log.log_propensities
-    return columns
+    if log.available is not None:
+        names = [f"{AVAILABLE_STEM}_{label}" for label in log.schema.action_labels or ()]
+        columns |= dict(zip(names, log.available.T, strict=True))
+    optional = {"episode_cluster": log.clusters, "subtracted_cost": log.costs}
+    return columns | {name: cells for name, cells in optional.items() if cells is not None}
 
 
 def _needs_next_observations(log: Log) -> bool:
     """Returns whether they say anything that the following rows do not, or a feature could be mistaken for one."""
     inner = ~(log.terminated | log.truncated)
-    differs = (log.next_values[:-1] != log.values[1:]).any(axis=1)
+    differs = ~np.isclose(log.next_values[:-1], log.values[1:], rtol=0, atol=0, equal_nan=True).all(axis=1)
     is_misleading = next_step_columns([f"obs_{column.key}" for column in log.schema.observation_columns])
     return bool(log.has_next[~inner].any() or (differs & inner[:-1]).any() or is_misleading)
 
@@ -144,9 +149,14 @@ def _needs_next_observations(log: Log) -> bool:
 def _observations(log: Log, stem: str, values: NDArray[np.floating], given: Mask) -> dict[str, pa.Array]:
     columns = {}
     for column, cells in zip(log.schema.observation_columns, values.T, strict=True):
+        is_empty = ~given | np.isnan(cells)
         if column.categories is not None:
             cells = _cells([*map(str, column.categories), ""])[cells.astype(int)]
-        columns[f"{stem}_{column.key}"] = pa.array(cells, mask=~given)
+        elif column.date_part == "day":
+            cells = np.datetime_as_string(column.decode(cells), "D" if all_whole(cells[~is_empty]) else "us")
+        # The other parts of a date follow from it.
+        if column.source == column.name:
+            columns[f"{stem}_{column.key}"] = pa.array(cells, mask=is_empty)
     return columns
 
 
