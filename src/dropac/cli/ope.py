@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import tyro
 
 from dropac.cli.options import LogFlags, LogOptions, Repeatable, Switch
-from dropac.cli.output import number, print_result, table, with_interval
+from dropac.cli.output import number, print_result, say, table, with_interval
 from dropac.errors import InputError, did_you_mean
 from dropac.settings import Device
 
@@ -29,8 +29,8 @@ class Ope:
     log: tyro.conf.Positional[Path]
     """A log file, or a Minari dataset."""
     policy: Annotated[Repeatable, tyro.conf.arg(metavar="POLICY")] = ()
-    """A policy file or folder, `uniform`, or module:function. Repeat it to rank several. The folder of a run from
-    a log means its best policy."""
+    """A policy file or folder, `uniform`, column:NAME, constant:LABEL, or module:function. Repeat it to rank several.
+    The folder of a run from a log means its best policy."""
     gamma: float = 1.0
     """The discount."""
     stochastic: Switch = False
@@ -41,12 +41,17 @@ class Ope:
     """An empty reward cell means that nothing was paid. Rewards count at the step that pays them."""
     q_function: str | None = None
     """Your own Q(observations, actions), as module:function, in place of the fitted one."""
+    outcome_model: str = "auto"
+    """What predicts a one-step log's rewards: trees, linear, network, or a scikit-learn regressor as module:name.
+    auto blends the first three by cross-validation."""
     updates: int | None = None
     """Gradient steps for each fitted Q network. Unless set, it follows the horizon and the log's size."""
     seed: int = 0
     """Seeds the folds, the fits and the bootstrap."""
     device: Device = "auto"
     """Where networks are fitted. auto takes a GPU if there is one."""
+    report: Path | None = None
+    """Write one HTML page for the person who decides."""
     plot: Path | None = None
     """Draw the estimates and weights, as .png, .svg or .pdf."""
     json: Switch = False
@@ -55,13 +60,17 @@ class Ope:
 
     def run(self, arguments: list[str]) -> None:
         from dropac.ope import evaluate
-        from dropac.ope.plot import check_plot_path, plot
+        from dropac.ope.plot import PLOT_FORMATS, check_output_path, plot
+        from dropac.ope.policies import remembered_schema, resolve
 
         policies = self._policies()
         if self.plot:
-            check_plot_path(self.plot)
+            check_output_path(self.plot, "plot", PLOT_FORMATS)
         q_function = _imported(self.q_function) if self.q_function else None
-        log = self.log_options.read(self.log, self.late_rewards)
+        outcome_model: Any = _imported(self.outcome_model) if ":" in self.outcome_model else self.outcome_model
+        # A wrong name should be reported before a large log is read.
+        schema = remembered_schema([resolve(policy)[0] for policy in policies.values()])
+        log = self.log_options.read(self.log, self.late_rewards, like=schema, arguments=arguments)
         ranking = evaluate(
             log,
             policies,
@@ -71,29 +80,32 @@ class Ope:
             self.seed,
             self.updates,
             assume_no_confounding=self.assume_no_confounding,
+            outcome_model=outcome_model,
+            report=self.report,
             device=self.device,
         )
         first, *others = ranking.policies
         words = [*_about_the_log(first), *(_ranked(ranking) if others else [*_about(first), _estimates(first)])]
         print_result((ranking if others else first).to_json(), words, self.json)
+        if self.report:
+            say(f"Wrote {self.report}")
         if self.plot:
             plot(ranking.policies, self.plot)
 
     def _policies(self) -> dict[str, Any]:
-        from dropac.ope.policies import resolve
-
         names = sum(self.policy, ())
         if not names or len(set(names)) < len(names):
-            raise InputError("Name each policy once with --policy: a file, a folder, uniform, or module:function.")
-        policies = {name: _imported(name) if _names_code(name) else name for name in names}
-        # A wrong name should be reported before a large log is read.
-        for policy in policies.values():
-            resolve(policy)
-        return policies
+            raise InputError(
+                "Name each policy once with --policy: a file, a folder, uniform, column:NAME, constant:LABEL, "
+                "or module:function."
+            )
+        return {name: _imported(name) if _names_code(name) else name for name in names}
 
 
 def _names_code(name: str) -> bool:
-    return re.fullmatch(r"[\w.]+:[\w.]+", name) is not None and not Path(name).exists()
+    from dropac.ope.rules import is_listed
+
+    return re.fullmatch(r"[\w.]+:[\w.]+", name) is not None and not is_listed(name) and not Path(name).exists()
 
 
 def _imported(name: str) -> Any:
@@ -123,8 +135,19 @@ def _about(result: "Evaluation") -> list[str]:
         f"  Difference: {with_interval(result.difference, result.difference_interval)}",
         f"  Verdict: {_VERDICTS[result.verdict]}",
         f"  Reliable: {'yes' if result.reliable else 'no'} (effective sample size {result.effective_sample_size:,.1f})",
+        *_about_fitted_propensities(result),
         *(f"  - {warning}" for warning in result.warnings),
     ]
+
+
+def _about_fitted_propensities(result: "Evaluation") -> list[str]:
+    lines = [
+        f"  Balance: at worst {each.after:.2f} standard deviations, in {each.column} ({each.before:.2f} unweighted)"
+        for each in result.balance[:1]
+    ]
+    if result.hidden_cause and result.hidden_cause > 1:
+        lines.append(f"  Hidden cause: to undo the difference, it must change the odds {result.hidden_cause:.2f}-fold")
+    return lines
 
 
 def _estimates(result: "Evaluation") -> str:

@@ -15,6 +15,15 @@ def effective_sample_size(weights: np.ndarray) -> float:
     return float(scaled.sum() ** 2 / np.square(scaled).sum())
 
 
+def typical_size(terms: np.ndarray) -> float:
+    """Returns Σx³ / Σx² of the positive terms: the size of those that make up their variance."""
+    largest = terms.max()
+    if not 0 < largest < np.inf:
+        return 0.0
+    scaled = np.maximum(terms, 0) / largest
+    return float(largest * (scaled**3).sum() / np.square(scaled).sum())
+
+
 def simplex_least_squares(errors: np.ndarray) -> np.ndarray:
     """Returns the shares, 0 or more and with a sum of 1, that give a blend of these columns the least norm."""
     from scipy.optimize import nnls
@@ -61,7 +70,7 @@ def _success_rate_interval(successes: int, trials: int) -> tuple[float, float]:
 
 
 class Bootstrap:
-    """Resamples of independent units. Statistics that share them are paired, so they can be subtracted.
+    """Resamples of independent clusters. Statistics that share them are paired, so they can be subtracted.
 
     A statistic comes back as an array of draws, of which the first is its value on the sample itself.
     """
@@ -70,10 +79,15 @@ class Bootstrap:
     MOST_GROUPS = 2000
     _CELLS_AT_ONCE = 2**20
 
-    def __init__(self, units: int, rng: np.random.Generator, most_groups: int = MOST_GROUPS) -> None:
-        # Random groups of units are as independent as the units, and keep the cost from growing with the sample.
-        self.groups = min(units, most_groups)
-        self.group_of = rng.permutation(units) % self.groups
+    def __init__(
+        self, units: int, rng: np.random.Generator, most_groups: int = MOST_GROUPS, clusters: np.ndarray | None = None
+    ) -> None:
+        """`clusters` numbers each unit's cluster, from 0 with no gaps. A cluster's units are drawn together."""
+        self.clusters = np.arange(units) if clusters is None else clusters
+        count = int(self.clusters.max()) + 1
+        # Random groups of clusters are as independent as the clusters, and keep the cost from growing with the sample.
+        self.groups = min(count, most_groups)
+        self.group_of = rng.permutation(count)[self.clusters] % self.groups
         picks = rng.integers(self.groups, size=(self.RESAMPLES, self.groups))
         resampled = [np.bincount(row, minlength=self.groups) for row in picks]
         self._counts = np.column_stack([np.ones(self.groups), *resampled])

@@ -1,6 +1,7 @@
 """The logging policy's propensities: the log's own where they can be believed, and else a fitted policy's."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -8,9 +9,10 @@ import numpy as np
 
 from dropac.data.logs.log import Log
 from dropac.data.replay import LoggingPolicy
+from dropac.inference.fields import Column
 from dropac.maths.distributions import Categorical
 from dropac.maths.streams import Purpose, stream
-from dropac.ope.episodes import chunks, folds, on_rows, rows_in
+from dropac.ope.episodes import chunks, folds, largest_design_effect, on_rows, rows_in
 from dropac.ope.values import PSEUDO_COUNTS, FitOptions, Table, fold_count
 from dropac.ope.weights import ActionRange
 
@@ -78,7 +80,7 @@ def stated_fault(log: Log, table: Table | None, fitted_likelihood: Callable[[], 
     if log.schema.action_labels is None:
         return None
     for cells in filter(None, (Table.of_one_state(log), table)):
-        if (action := _taken_too_often(cells, stated)) is not None:
+        if (action := _taken_too_often(cells, stated, largest_design_effect(log))) is not None:
             label = log.schema.action_labels[action]
             return f"The propensities disagree with the actions: {label!r} was taken more often than they allow"
     return None
@@ -99,11 +101,11 @@ def _could_be_constant(log: Log, stated: float, fitted_likelihood: Callable[[], 
     return stated != 0 and -0.35 * dimensions < fitted_likelihood() - stated < 0.05
 
 
-def _taken_too_often(cells: Table, stated: np.ndarray) -> int | None:
+def _taken_too_often(cells: Table, stated: np.ndarray, design_effect: float) -> int | None:
     """Over a state's visits, 1/μ summed where one action was taken has a mean of at most the number of visits."""
     inverse = np.exp(np.minimum(-stated, 300))
     visits = cells.sums().sum(1, keepdims=True)
-    deviation = np.sqrt(np.maximum(cells.sums(inverse**2 - inverse), 0))
+    deviation = np.sqrt(design_effect * np.maximum(cells.sums(inverse**2 - inverse), 0))
     excess = cells.sums(inverse) - 1.02 * visits - _STANDARD_ERRORS * deviation
     return int(excess.max(0).argmax()) if excess.max() > 0 else None
 
@@ -112,8 +114,8 @@ class _Behaviour:
     """Fits the logging policy: by counting if there is a table, and else with a network."""
 
     def __init__(self, log: Log, table: Table | None, options: FitOptions) -> None:
-        self.log = log
-        self.table = table
+        self.log = _seeing_open_actions(log)
+        self.table = table if self.log is log else Table.of(self.log)
         self.options = options
 
     def cross_fitted(self, count: int) -> Propensities:
@@ -144,6 +146,16 @@ class _Behaviour:
         from dropac.ope.networks import BehaviourNetwork
 
         return BehaviourNetwork(self.log, self.options.device)
+
+
+def _seeing_open_actions(log: Log) -> Log:
+    """Returns the log with the open actions among its observations, because the logging policy knew them."""
+    if log.available is None:
+        return log
+    varying = np.flatnonzero(~log.available.all(0))
+    columns = (*log.schema.observation_columns, *(Column(f"action {place} is open") for place in varying))
+    values = np.column_stack([log.values, log.available[:, varying]])
+    return replace(log, values=values, next_values=values, schema=replace(log.schema, observation_columns=columns))
 
 
 def _of_logging_policy(policy: LoggingPolicy, actions: np.ndarray, count: int) -> Propensities:

@@ -10,11 +10,12 @@ from dropac.data.logs.log import Log
 from dropac.errors import InputError
 from dropac.inference.actions import Choices
 from dropac.inference.fields import label_key
-from dropac.ope.episodes import CELLS_AT_ONCE
+from dropac.ope.episodes import CELLS_AT_ONCE, chunks
 from dropac.ope.weights import ActionRange
 
 DRAWS = 8
 """The actions kept for each row, where there are too many to keep them all."""
+_ROUNDING = 1e-6
 _DISCRETE_SAMPLES = 64
 """How often `predict` is sampled to learn its probabilities."""
 
@@ -35,6 +36,8 @@ class Decisions(NamedTuple):
     unlogged: np.ndarray | float = 0.0
     """[rows], the probability of the discrete actions that the log lacks."""
     notes: tuple[str, ...] = ()
+    as_logged: np.ndarray | bool = False
+    """[rows], where the policy leaves the decision to the logging policy."""
 
     @classmethod
     def of_draws(cls, actions: np.ndarray, log_prob: np.ndarray | None = None) -> "Decisions":
@@ -46,10 +49,12 @@ class Decisions(NamedTuple):
 
 
 def uniform_decisions(log: Log, rng: np.random.Generator) -> Decisions:
+    if (available := log.available) is not None:
+        return _uniform_among_open(log, available, rng)
     if (labels := log.schema.action_labels) is not None:
         shape = len(log), len(labels)
         actions = np.broadcast_to(np.arange(len(labels)), shape)
-        if not _all_fit(log):
+        if not all_actions_fit(log):
             actions = rng.integers(len(labels), size=(len(log), DRAWS), dtype=np.int32)
         return Decisions.of_draws(actions, np.full(len(log), -np.log(len(labels))))
     span = ActionRange.of(log)
@@ -59,6 +64,20 @@ def uniform_decisions(log: Log, rng: np.random.Generator) -> Decisions:
     inside = ((log.actions >= span.low) & (log.actions <= span.high) & (span.sides(log.actions) == 0))[:, span.varying]
     note = f"The uniform policy acts from {np.round(span.low, 4).tolist()} to {np.round(span.high, 4).tolist()}."
     return Decisions.of_draws(draws, np.where(inside.all(1), -span.log_volume, -np.inf))._replace(notes=(note,))
+
+
+def _uniform_among_open(log: Log, available: np.ndarray, rng: np.random.Generator) -> Decisions:
+    def probabilities(rows: np.ndarray) -> tuple[np.ndarray, Labels]:
+        return available[rows] / available[rows].sum(1, keepdims=True), log.schema.action_labels or ()
+
+    return from_probabilities(log, probabilities, chunks(np.arange(len(log)), available.shape[1]), rng)
+
+
+def single_action(log: Log, action: int) -> Decisions:
+    """Returns the decisions of taking one discrete action wherever it is open, and what was logged elsewhere."""
+    closed = np.zeros(len(log), bool) if log.available is None else ~log.available[:, action]
+    chosen = np.where(closed, log.actions, action)
+    return Decisions.of_draws(chosen[:, None], np.where(chosen == log.actions, 0, -np.inf))._replace(as_logged=closed)
 
 
 def from_continuous_actions(log: Log, act: OfRows, batches: list[np.ndarray], draws: int) -> Decisions:
@@ -76,12 +95,39 @@ def from_continuous_actions(log: Log, act: OfRows, batches: list[np.ndarray], dr
 
 def from_choices(log: Log, act: OfRows, batches: list[np.ndarray], rng: np.random.Generator) -> Decisions:
     """Returns the decisions of a policy that gives one label for each row."""
-    labels, codes = np.unique(np.concatenate([_choices(act, rows) for rows in batches]), return_inverse=True)
+    given = [label for rows in batches for label in _choices(act, rows).tolist()]
+    labels = list(dict.fromkeys(given))
+    _refuse_gaps(log, labels, given)
     matcher = _LabelMatcher(log)
-    chosen = matcher.indices(labels.tolist())[codes]
+    places = dict(zip(labels, matcher.indices(labels).tolist(), strict=True))
+    chosen = np.array([places[label] for label in given])
+    if log.available is not None:
+        closed = np.flatnonzero((chosen >= 0) & ~log.available[np.arange(len(log)), chosen])
+        _refuse_closed(log, closed, chosen[closed])
     stand_ins = np.where(chosen < 0, rng.integers(len(matcher.labels), size=len(log)), chosen)
     decisions = Decisions.of_draws(stand_ins[:, None], np.where(chosen == log.actions, 0, -np.inf))
     return decisions._replace(unlogged=1.0 * (chosen < 0), notes=matcher.notes())
+
+
+def _refuse_gaps(log: Log, labels: list[Any], given: list[Any]) -> None:
+    for label in labels:
+        if label is None or str(label) in ("", "nan", "<NA>"):
+            row = next(row for row, each in enumerate(given) if str(each) == str(label))
+            raise InputError(f"The policy gives no action for {_row_name(log, row)}. Give one for every row.")
+
+
+def _refuse_closed(log: Log, rows: np.ndarray, actions: np.ndarray) -> None:
+    """Refuses these choices of closed actions, if there are any. No log can say what they would have earned."""
+    if len(rows):
+        label = (log.schema.action_labels or ())[actions[0]]
+        raise InputError(
+            f"The policy takes {label!r} in {_row_name(log, rows[0])}, where that action was not open. Give a rule "
+            "that chooses among the open actions. --report shows each single action wherever it is open."
+        )
+
+
+def _row_name(log: Log, row: int) -> str:
+    return f"row {1 + (row if log.source_rows is None else log.source_rows[row]):,} of the data"
 
 
 def from_probabilities(
@@ -90,11 +136,14 @@ def from_probabilities(
     """Returns the decisions of a policy that gives [rows, own labels] probabilities and its own labels."""
     matcher = _LabelMatcher(log)
     count = len(matcher.labels)
-    keeps_all = _all_fit(log)
+    keeps_all = all_actions_fit(log)
     kept = np.empty((len(log), count)) if keeps_all else np.empty((len(log), DRAWS), np.int32)
     of_logged, unlogged = np.empty((2, len(log)))
     for rows in batches:
         probabilities = matcher.in_log_order(*probabilities_of(rows))
+        if log.available is not None:
+            places, closed = np.nonzero((probabilities > _ROUNDING) & ~log.available[rows])
+            _refuse_closed(log, rows[places], closed)
         of_logged[rows] = probabilities[np.arange(len(rows)), log.actions[rows]]
         unlogged[rows] = np.maximum(1 - probabilities.sum(1), 0)
         probabilities = probabilities + unlogged[rows, None] / count
@@ -106,7 +155,7 @@ def from_probabilities(
     return Decisions.of_draws(kept, log_prob)._replace(unlogged=unlogged, notes=matcher.notes())
 
 
-def _all_fit(log: Log) -> bool:
+def all_actions_fit(log: Log) -> bool:
     """Whether every discrete action's probability can be kept for every row."""
     return len(log.schema.action_labels or ()) <= max(DRAWS, 2 * CELLS_AT_ONCE // len(log))
 
@@ -128,6 +177,7 @@ class _LabelMatcher:
         if set(self.places) <= {"0", "1"}:
             # A log's True and False are read as 1 and 0.
             self.places |= {label_key(key == "1"): place for key, place in self.places.items()}
+        self.rows = len(log)
         self.any_found = False
         self.strangers: dict[int | str, None] = {}
 
@@ -154,8 +204,12 @@ class _LabelMatcher:
             return ()
         example = next(iter(self.strangers))
         found = f"The policy gives the action {example!r}, but the log has the {Choices(self.labels)}."
-        if not self.any_found and isinstance(example, str) != isinstance(self.labels[0], str):
-            raise InputError(f"{found} Make the policy give the log's labels, and not indices or names of its own.")
+        is_score = isinstance(example, float) and not example.is_integer()
+        if is_score or (not self.any_found and isinstance(example, str) != isinstance(self.labels[0], str)):
+            raise InputError(
+                f"{found} Make the policy give the log's labels, and not indices, scores or names of its own. "
+                f"Or give probabilities, of shape ({self.rows}, {len(self.labels)})."
+            )
         return (found,)
 
 
@@ -181,13 +235,14 @@ def checked_probabilities(log: Log, output: np.ndarray, rows: np.ndarray) -> tup
     width = probabilities.shape[1] if probabilities.ndim == 2 and len(probabilities) == len(rows) else 0
     if width != len(labels) and not all(isinstance(label, int) and 0 <= label < width for label in labels):
         raise InputError(
-            f"For discrete actions the function must give probabilities of shape ({len(rows)}, {len(labels)}), "
-            f"a column for each of the {Choices(labels)}, but it gave shape {probabilities.shape}."
+            f"For discrete actions the policy must give a label for each row, or probabilities of shape "
+            f"({len(rows)}, {len(labels)}), a column for each of the {Choices(labels)}. It gave shape "
+            f"{probabilities.shape}."
         )
     totals = probabilities.sum(1, keepdims=True)
     if (wrong := (probabilities.min(1) < 0) | (np.abs(totals[:, 0] - 1) > 1e-3)).any():
         raise InputError(
-            f"The function gave {probabilities[wrong.argmax()]} for row {rows[wrong.argmax()]}. "
+            f"The policy gave {probabilities[wrong.argmax()]} for row {rows[wrong.argmax()]}. "
             "Give probabilities that are 0 or more and sum to 1."
         )
     return probabilities / totals, labels if width == len(labels) else range(width)

@@ -21,9 +21,10 @@ class Fold(NamedTuple):
 
 
 def folds(log: Log, count: int, seed: int) -> list[Fold]:
-    """Returns a random split of the episodes. With one fold, or one episode, a model scores what it was fitted on."""
-    count = min(count, log.n_episodes)
-    fold_of = stream(seed, Purpose.FOLDS).permutation(log.n_episodes) % count
+    """Returns a random split of the episodes, by cluster. With one fold, a model scores what it was fitted on."""
+    clusters = log.episode_clusters
+    count = min(count, clusters.max() + 1)
+    fold_of = stream(seed, Purpose.FOLDS).permutation(clusters.max() + 1)[clusters] % count
     return [Fold((fold_of != fold) | (count == 1), fold_of == fold) for fold in range(count)]
 
 
@@ -31,6 +32,11 @@ def chunks(rows: np.ndarray, width: int) -> list[np.ndarray]:
     """Splits row indices so that `width` numbers for each row of a chunk fit in little memory."""
     step = max(1, CELLS_AT_ONCE // width)
     return [rows[first : first + step] for first in range(0, len(rows), step)]
+
+
+def largest_design_effect(log: Log) -> float:
+    """Returns the factor by which clusters raise a variance at worst: when each takes one action throughout."""
+    return float(np.square(np.bincount(log.episode_clusters)).sum() / log.n_episodes)
 
 
 def horizon(log: Log) -> int:

@@ -9,7 +9,7 @@ from itertools import islice
 
 import numpy as np
 
-from dropac.maths.intervals import Bootstrap, simplex_least_squares
+from dropac.maths.intervals import Bootstrap, simplex_least_squares, typical_size
 from dropac.ope.decisions import Decisions
 from dropac.ope.episodes import (
     continues,
@@ -23,6 +23,8 @@ from dropac.ope.episodes import (
 from dropac.ope.values import Values
 from dropac.ope.weights import Weights
 
+_DROS_SCALES = (np.inf, 100, 30, 10, 3, 1, 0.5)
+"""The choices of λ, over the square of a large weight."""
 _MRDR_FOLDS = 5
 _MRDR_EPISODES_A_PARAMETER = 15
 _MRDR_MOST_PARAMETERS = 18
@@ -95,6 +97,25 @@ def magic_blend(partial_wdr: np.ndarray) -> np.ndarray:
     return simplex_least_squares(errors)
 
 
+def doubly_robust_with_shrinkage(weights: Weights, values: Values) -> float:
+    """DRos (Su, Dimakopoulou, Krishnamurthy & Dudík 2020), for one step: DR with each weight w as λw / (w² + λ).
+
+    λ has the least estimated squared error. The bias is the distance from WDR, and counts with a part of its own
+    noise, so that a bias which the log cannot rule out is not taken to be 0.
+    """
+    shares = weights.shares
+    surprises = temporal_differences(weights, values)
+    whole = shares * surprises
+    squared_sizes = np.square(shares / max(typical_size(shares), 1e-300))
+
+    def squared_error(terms: np.ndarray) -> float:
+        lost = whole - terms
+        return lost.sum() ** 2 + len(terms) * (terms.var() + lost.var() / 2)
+
+    shrunk = min((whole / (1 + squared_sizes / scale) for scale in _DROS_SCALES), key=squared_error)
+    return float(direct_method(weights, values).mean() + shrunk.sum())
+
+
 def more_robust_doubly_robust(weights: Weights, values: Values, decisions: Decisions, seed: int) -> np.ndarray:
     """MRDR (Farajtabar, Chow & Ghavamzadeh 2018): DR with the model Q̂ + β·φ whose β minimises DR's variance.
 
@@ -130,7 +151,7 @@ def _mrdr_features(weights: Weights, values: Values, decisions: Decisions) -> It
             yield log.actions[:, dimension], decisions.mean(decisions.actions[:, :, dimension])
     for column, cells in zip(log.schema.observation_columns, log.values.T, strict=True):
         if column.categories is None:
-            yield (scale * (cells - cells.mean(dtype=float)),) * 2
+            yield (scale * np.nan_to_num(cells - np.ma.masked_invalid(cells).mean(dtype=float)),) * 2
 
 
 def _control_variate(weights: Weights, logged: np.ndarray, expected: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dropac.data.logs.log import Log
-from dropac.maths.intervals import Bootstrap, bootstrap_interval, effective_sample_size, student_quantile
+from dropac.maths.intervals import Bootstrap, bootstrap_interval, effective_sample_size, student_quantile, typical_size
 from dropac.maths.streams import Purpose, stream
 from dropac.ope import estimators
 from dropac.ope.decisions import Decisions
@@ -24,6 +24,8 @@ _Z = 1.96
 _MAGIC_LENGTHS = 12
 _CLEARLY_SMALLER = 0.8
 _MANY_REWARDS = 100
+_UNEVEN = 1.1
+"""Weights are uneven if the largest is this many times their weighted mean."""
 
 
 class Sides(NamedTuple):
@@ -58,6 +60,10 @@ class Draws:
     @property
     def error(self) -> float:
         return float(self.values[1:].std())
+
+    def centred_on(self, value: float) -> "Draws":
+        """Returns an estimate that leans more on Q̂, with these resamples, so that its interval holds if Q̂ is wrong."""
+        return replace(self, values=np.append(value, self.values[1:]))
 
     def __sub__(self, other: "Draws") -> "Draws":
         large_term = Sides(*np.maximum(self.large_term, other.large_term[::-1]))
@@ -94,22 +100,14 @@ def _score_reach(error: float, large_term: float) -> float:
 
 def _large_term(shares: np.ndarray, surprises: np.ndarray) -> Sides:
     """Returns a large weight times a large surprise, to each side, whether or not the two have met in this log."""
-    weight = _typical_size(shares)
-    return Sides(weight * _typical_size(-surprises), weight * _typical_size(surprises))
-
-
-def _typical_size(terms: np.ndarray) -> float:
-    """Returns Σx³ / Σx² of the positive terms: the size of those that make up their variance."""
-    largest = terms.max()
-    if not 0 < largest < np.inf:
-        return 0.0
-    scaled = np.maximum(terms, 0) / largest
-    return float(largest * (scaled**3).sum() / np.square(scaled).sum())
+    weight = typical_size(shares)
+    return Sides(weight * typical_size(-surprises), weight * typical_size(surprises))
 
 
 def _degrees_of_freedom(terms: np.ndarray, bootstrap: Bootstrap) -> float:
     """Returns Satterthwaite's degrees of freedom for the variance of a sum of one term an episode."""
-    return min(2 * effective_sample_size(np.square(terms - terms.mean())) or np.inf, bootstrap.groups - 1)
+    by_cluster = np.bincount(bootstrap.clusters, terms - terms.mean())
+    return min(2 * effective_sample_size(np.square(by_cluster)) or np.inf, bootstrap.groups - 1)
 
 
 def possible_values(log: Log, gamma: float) -> tuple[float, float]:
@@ -166,7 +164,7 @@ class Estimates:
         wdr = self._wdr(weights.horizon)
         # With a kernel, an estimator that has no Q̂ estimates the smoothed policy, so it is also off by Q̂'s correction.
         smoothing = wdr.bias.plus(Sides.toward(estimators.modelled_smoothing(weights, values, weights.horizon)))
-        return {
+        found = {
             **{name: replace(draws, bias=smoothing) for name, draws in model_free.items()},
             "dm": self._wdr(0),
             "dr": replace(dr, large_term=wdr.large_term, bias=wdr.bias),
@@ -174,6 +172,9 @@ class Estimates:
             "magic": self._magic(wdr),
             "mrdr": replace(mrdr, large_term=wdr.large_term, bias=wdr.bias),
         }
+        if weights.horizon == 1:
+            found["dros"] = wdr.centred_on(estimators.doubly_robust_with_shrinkage(weights, values))
+        return found
 
     def recommended(self, draws: dict[str, Draws], fitted_propensities: bool) -> tuple[str, Draws]:
         """Returns WDR for as many steps as the weights last. With exact weights, Q̂ is dropped if it only adds noise."""
@@ -183,12 +184,20 @@ class Estimates:
         if weights.usable_steps < weights.horizon:
             return "wdr+dm" if weights.usable_steps else "dm", self._wdr(weights.usable_steps)
         if weights.horizon > 1 and 0 < weights.rewarded_rows < _MANY_REWARDS:
-            # Q̂ pools a rare reward over the steps and paths that lead to it, which weights cannot. The
-            # resamples stay WDR's, so that the interval holds even if Q̂ is wrong.
-            return "magic", replace(draws["wdr"], values=np.append(draws["magic"].values[0], draws["wdr"].values[1:]))
+            # Q̂ pools a rare reward over the steps and paths that lead to it, which weights cannot.
+            return "magic", draws["wdr"].centred_on(draws["magic"].values[0])
         exact = not fitted_propensities and weights.kernel is None
         name = "wpdis" if exact and draws["wpdis"].error < _CLEARLY_SMALLER * draws["wdr"].error else "wdr"
+        if name == "wdr" and self._shrinkage_helps(draws):
+            name = "dros"
         return name, draws[name]
+
+    def _shrinkage_helps(self, draws: dict[str, Draws]) -> bool:
+        """Whether some weights are large, and DRos found that shrinking them lowers the error."""
+        shares = self.weights.shares
+        if "dros" not in draws or self.weights.kernel or shares.max() <= _UNEVEN * np.square(shares).sum():
+            return False
+        return abs(draws["dros"].values[0] - draws["wdr"].values[0]) > 1e-9 * draws["wdr"].error
 
     def _mean(self, terms: np.ndarray) -> Draws:
         large_term = _large_term(np.array([1 / len(terms)]), terms - terms.mean())

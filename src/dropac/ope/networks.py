@@ -132,11 +132,11 @@ class _EarlyStopping:
 
 
 def _split(log: Log, episodes: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the rows to learn from, and rows of other episodes that say when to stop."""
+    """Returns the rows to learn from, and rows of other episodes and clusters that say when to stop."""
+    clusters = np.flatnonzero(np.bincount(log.episode_clusters[episodes]))
     share = min(1 / 6, _MOST_CHECKED_ROWS / log.lengths[episodes].sum())
-    count = min(max(round(share * episodes.sum()), 5), episodes.sum() // 6)
-    aside = np.zeros(log.n_episodes, bool)
-    aside[rng.choice(np.flatnonzero(episodes), count, replace=False)] = True
+    count = min(max(round(share * len(clusters)), 5), len(clusters) // 6)
+    aside = episodes & np.isin(log.episode_clusters, rng.choice(clusters, count, replace=False))
     learning = rows_in(log, episodes & ~aside)
     checking = rows_in(log, aside) if count else learning
     return learning, rng.permutation(checking)[:_MOST_CHECKED_ROWS]

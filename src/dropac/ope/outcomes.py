@@ -1,6 +1,7 @@
 """The outcome model of a one-step log: the blend of regressors that cross-validation prefers, cross-fitted."""
 
 from functools import cached_property
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -8,7 +9,11 @@ from dropac.data.logs.log import Log
 from dropac.maths.intervals import simplex_least_squares
 from dropac.ope.episodes import chunks, folds
 from dropac.ope.regressors import CANDIDATES, Predict, Regressor, users_model
+from dropac.ope.results import QSource
 from dropac.ope.values import FitOptions
+
+ModelName: TypeAlias = Literal["auto", "trees", "linear", "network"]
+OutcomeModel: TypeAlias = ModelName | Regressor
 
 _LARGE_LOG = 20_000
 _MOST_JUDGED_ROWS = 200_000
@@ -24,19 +29,21 @@ class Outcomes:
         fold_of: [rows]. The fold in which each row is held out.
     """
 
-    def __init__(self, log: Log, options: FitOptions, model: str | Regressor = "auto") -> None:
+    def __init__(self, log: Log, options: FitOptions, model: OutcomeModel = "auto") -> None:
         self.log = log
         split = folds(log, 5 if len(log) < _LARGE_LOG else 3, options.seed)
+        self.n_folds = len(split)
         self.fold_of = np.argmax([fold.scored for fold in split], 0)
         if isinstance(model, str):
-            chosen = CANDIDATES if model == "auto" else {model: CANDIDATES[model]}
-            self._models = {name: fit(log, split, options) for name, fit in chosen.items()}
+            self._models = {
+                name: fit(log, split, options) for name, fit in CANDIDATES.items() if model in (name, "auto")
+            }
         else:
-            self._models = {"given": users_model(model, log, split, options)}
+            self._models = {"regressor": users_model(model, log, split, options)}
         self.shares = self._best_shares()
 
     @property
-    def name(self) -> str:
+    def name(self) -> QSource:
         """The model with the largest share."""
         return max(self.shares, key=self.shares.__getitem__)
 
@@ -44,6 +51,11 @@ class Outcomes:
     def logged(self) -> np.ndarray:
         """[rows]: the prediction for the logged action."""
         return self.predict(np.arange(len(self.log)), self.log.actions[:, None])[:, 0]
+
+    @cached_property
+    def of_every_action(self) -> np.ndarray:
+        """`predictions` of all rows, kept so that several policies can share them."""
+        return self.predictions()
 
     def predict(self, rows: np.ndarray, actions: np.ndarray, fold: int | None = None) -> np.ndarray:
         """Returns [rows, draws] predictions for [rows, draws] actions: held out, or else all by one fold's models."""
@@ -73,7 +85,7 @@ class Outcomes:
                 predicted[places] = predict(rows[places], actions[places])
         return predicted
 
-    def _best_shares(self) -> dict[str, float]:
+    def _best_shares(self) -> dict[QSource, float]:
         """Returns the blend with the least held-out squared error (Breiman 1996, stacked regressions)."""
         rows = np.arange(0, len(self.log), 1 + len(self.log) // _MOST_JUDGED_ROWS)
         actions = self.log.actions[rows, None]

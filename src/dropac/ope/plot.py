@@ -15,17 +15,17 @@ if TYPE_CHECKING:
 _BLUE = "#0072b2"
 _GREY = "#666666"
 _ORANGE = "#d55e00"
-_FORMATS = (".png", ".svg", ".pdf")
-_TITLE = "dropac off-policy evaluation"
-"""It stands in each file's metadata, and tells an earlier plot from a file of the user's."""
+PLOT_FORMATS = (".png", ".svg", ".pdf")
+TITLE = "dropac off-policy evaluation"
+"""It stands in each file's metadata, and tells an earlier plot or page from a file of the user's."""
 
 
-def check_plot_path(path: Path) -> None:
-    """Refuses a format that cannot be written, and an existing file that is not an earlier plot."""
-    if path.suffix.lower() not in _FORMATS:
-        raise InputError(f"The plot's name must end in {', '.join(_FORMATS)}, unlike {path}.")
-    if path.exists() and not (path.is_file() and _TITLE.encode() in path.read_bytes()):
-        raise InputError(f"{path} already exists. Remove it, or give the plot another name.")
+def check_output_path(path: Path, kind: str, formats: Sequence[str]) -> None:
+    """Refuses a format that cannot be written, and an existing file that is not an earlier plot or report."""
+    if path.suffix.lower() not in formats:
+        raise InputError(f"The {kind}'s name must end in {', '.join(formats)}, unlike {path}.")
+    if path.exists() and not (path.is_file() and TITLE.encode() in path.read_bytes()):
+        raise InputError(f"{path} already exists. Remove it, or give the {kind} another name.")
 
 
 def plot(results: Sequence[Evaluation], path: str | Path) -> None:
@@ -38,7 +38,7 @@ def plot(results: Sequence[Evaluation], path: str | Path) -> None:
         _draw_estimates(left, result)
         _draw_weights(right, result)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=130, metadata={"Title": _TITLE})
+    figure.savefig(path, dpi=130, metadata={"Title": TITLE})
 
 
 def _draw_estimates(axes: "Axes", result: Evaluation) -> None:

@@ -3,9 +3,7 @@
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterator
-from importlib import import_module
-from importlib.util import find_spec
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -16,10 +14,9 @@ from numpy.typing import ArrayLike
 from dropac.data.logs.log import Log, action_order, unknown_categories
 from dropac.data.logs.rows import policy_values
 from dropac.envs.spaces import describe
-from dropac.errors import InputError
+from dropac.errors import InputError, fault_in_words
 from dropac.inference.actions import Choices
-from dropac.inference.encoder import Encoder
-from dropac.inference.fields import Column, order_by_name
+from dropac.inference.fields import LogSchema
 from dropac.inference.policy import BEST_FILE, POLICY_FILE, Policy, find_policy_file, load
 from dropac.maths.distributions import Categorical
 from dropac.ope.decisions import (
@@ -35,6 +32,7 @@ from dropac.ope.decisions import (
     uniform_decisions,
 )
 from dropac.ope.episodes import chunks
+from dropac.ope.rules import Listed, as_array, calls_by_name, is_listed, model_frames
 
 UNIFORM = "uniform"
 
@@ -46,11 +44,19 @@ class Predictor(Protocol):
     def predict(self) -> Callable[..., Any]: ...
 
 
-PolicyLike: TypeAlias = Predictor | Callable[[np.ndarray], ArrayLike] | str | os.PathLike[str]
+class Entries(Protocol):
+    """An array, a Series or a data frame, with an action or the actions' probabilities for each row."""
+
+    def __array__(self) -> np.ndarray: ...
+
+
+PolicyLike: TypeAlias = Predictor | Callable[..., Any] | str | os.PathLike[str] | Entries
 
 
 def resolve(policy: PolicyLike) -> tuple[Any, Path | None]:
     """Returns a path or an agent as its `Policy`, and anything else as it is; and the file that was read, if any."""
+    if is_listed(policy):
+        return policy, None
     if isinstance(policy, str | os.PathLike):
         return (UNIFORM, None) if policy == UNIFORM else _loaded(Path(policy))
     if isinstance(inner := getattr(policy, "policy", None), Policy):
@@ -59,7 +65,7 @@ def resolve(policy: PolicyLike) -> tuple[Any, Path | None]:
         return policy, None
     raise InputError(
         f"A {type(policy).__name__} is not a policy. Give an agent, a policy or its path, 'uniform', "
-        "an object with predict, or a function of a batch of observations."
+        "'column:NAME', 'constant:LABEL', an array with an entry for each row, an object with predict, or a function."
     )
 
 
@@ -73,9 +79,15 @@ def _loaded(path: Path) -> tuple[Policy, Path]:
     return policy, file
 
 
+def remembered_schema(policies: Iterable[Any]) -> LogSchema | None:
+    """Returns the schema of the first resolved policy that was trained on a log. It says how that log was read."""
+    schemas = (each.spaces.observations.schema for each in policies if isinstance(each, Policy))
+    return next(filter(None, schemas), None)
+
+
 def is_sampled(policy: Any, stochastic: bool, discrete: bool) -> bool:
     """Whether the policy is known only through actions that it draws in its own way."""
-    if not stochastic or isinstance(policy, Policy | str) or hasattr(policy, "n_features_in_"):
+    if not stochastic or isinstance(policy, Policy | str | Listed) or hasattr(policy, "n_features_in_"):
         return False
     return hasattr(policy, "predict") or not discrete
 
@@ -92,6 +104,8 @@ def decide(
         return _of_dropac_policy(log, policy, stochastic, rng)
     if isinstance(policy, str):
         return uniform_decisions(log, rng)
+    if isinstance(policy, Listed):
+        return _of_output(log, policy.entries.__getitem__, _batches(log), False, rng)
     decisions = _of_users_policy(log, policy, stochastic, rng, groups)
     names = log.schema.feature_names
     if hasattr(policy, "n_features_in_") and not hasattr(policy, "feature_names_in_") and len(names) > 1:
@@ -106,14 +120,63 @@ def _of_users_policy(
 ) -> Decisions:
     sampled = is_sampled(policy, stochastic, log.discrete)
     batches = _batches(log, groups if sampled else None)
-    act = _predict(log, policy, stochastic) if hasattr(policy, "predict") else _call(log, policy)
+    if not hasattr(policy, "predict"):
+        return _of_function(log, policy, batches, sampled, rng)
+    if stochastic and log.discrete and hasattr(policy, "predict_proba") and hasattr(policy, "classes_"):
+        inputs, labels = _model_inputs(log, policy), policy.classes_.tolist()
+        return from_probabilities(log, lambda rows: (policy.predict_proba(inputs(rows)), labels), batches, rng)
+    act = _predict(log, policy, stochastic)
     if not log.discrete:
         return from_continuous_actions(log, act, batches, DRAWS if sampled else 1)
-    if not hasattr(policy, "predict"):
-        return from_probabilities(log, lambda rows: checked_probabilities(log, act(rows), rows), batches, rng)
     if sampled:
         return from_probabilities(log, lambda rows: frequencies(act, rows), batches, rng)
     return from_choices(log, act, batches, rng)
+
+
+def _of_function(
+    log: Log, function: Callable[..., Any], batches: list[np.ndarray], sampled: bool, rng: np.random.Generator
+) -> Decisions:
+    """Nothing in a function says what it reads. So it gets `log.observations`, and if that fails, named columns."""
+    observations = observations_of(log)
+
+    def decisions(call: OfRows, batches: list[np.ndarray]) -> Decisions:
+        return _of_output(log, lambda rows: for_rows(log, call(rows), rows), batches, sampled, rng)
+
+    faults: list[Exception] = []
+    try:
+        return decisions(lambda rows: function(observations(rows)), batches)
+    except Exception as fault:
+        faults.append(fault)
+    # As many rows as memory allows, so that a rule such as "above the median" sees the whole table.
+    large = batches if sampled else chunks(np.arange(len(log)), 1 + len(log.schema.action_labels or ()) // 4)
+    for call in calls_by_name(log, function):
+        try:
+            return decisions(call, large)
+        except Exception as fault:
+            faults.append(fault)
+    raise _most_telling(faults)
+
+
+def _most_telling(faults: list[Exception]) -> Exception:
+    """A call that ran and gave a wrong result was the way that the function was meant to be called."""
+    ran = [fault for fault in faults if isinstance(fault, InputError)]
+    ways = "log.observations", "named columns", "one row"
+    found = " ".join(f"Given {way}: {fault_in_words(fault)}." for way, fault in zip(ways, faults, strict=True))
+    return ran[0] if ran else InputError(f"The policy's function failed. {found}")
+
+
+def _of_output(log: Log, act: OfRows, batches: list[np.ndarray], sampled: bool, rng: np.random.Generator) -> Decisions:
+    """Returns the decisions of what gives continuous actions, labels or probabilities. Its shape tells which."""
+    if not log.discrete:
+        return from_continuous_actions(log, act, batches, DRAWS if sampled else 1)
+    first = act(batches[0])
+
+    def output(rows: np.ndarray) -> np.ndarray:
+        return first if rows is batches[0] else act(rows)
+
+    if first.ndim == 1 or (first.shape[1:] == (1,) and len(log.schema.action_labels or ()) > 1):
+        return from_choices(log, output, batches, rng)
+    return from_probabilities(log, lambda rows: checked_probabilities(log, output(rows), rows), batches, rng)
 
 
 def _batches(log: Log, groups: np.ndarray | None = None, width: int = 1) -> list[np.ndarray]:
@@ -166,22 +229,13 @@ def _of_continuous_dropac_policy(
 
 def observations_of(log: Log) -> OfRows:
     """Returns the function that gives some rows of `log.observations`, without building all of them."""
-    encoder = Encoder.identity([column.n_categories for column in log.schema.observation_columns])
-    return lambda rows: encoder.one_hot(log.values[rows])
+    return lambda rows: log.one_hot(log.values[rows])
 
 
 def for_rows(log: Log, output: ArrayLike, rows: np.ndarray) -> np.ndarray:
     """Returns a user's output for these rows. A function may ignore its input and give one for the whole log."""
-    try:
-        array = np.asarray(output)
-    except ValueError as error:
-        raise InputError(f"The policy must give an array: {error}.") from error
+    array = as_array(output, log)
     return array[rows] if array.shape[:1] == (len(log),) and len(rows) < len(log) else array
-
-
-def _call(log: Log, function: Callable[[np.ndarray], ArrayLike]) -> OfRows:
-    observations = observations_of(log)
-    return lambda rows: for_rows(log, function(observations(rows)), rows)
 
 
 def _predict(log: Log, model: Any, stochastic: bool) -> OfRows:
@@ -198,7 +252,7 @@ def _predict(log: Log, model: Any, stochastic: bool) -> OfRows:
 def _model_inputs(log: Log, model: Any) -> OfRows:
     """Returns the function that gives rows in the form that the model reads: by name wherever it has names."""
     if hasattr(model, "feature_names_in_"):
-        return _frames(log, [str(name) for name in model.feature_names_in_])
+        return model_frames(log, [str(name) for name in model.feature_names_in_])
     space = getattr(model, "observation_space", None)
     if isinstance(space, spaces.Dict | spaces.Tuple | spaces.Discrete | spaces.MultiDiscrete):
         layout = describe(space, spaces.Discrete(1)).observations
@@ -224,34 +278,3 @@ def _batch_in(space: spaces.Space, columns: Iterator[np.ndarray]) -> Any:
         return tuple(_batch_in(part, columns) for part in space)
     shape = space.shape or ()
     return np.stack([next(columns) for _ in range(math.prod(shape))], 1).reshape(-1, *shape).astype(space.dtype)
-
-
-def _frames(log: Log, names: list[str]) -> OfRows:
-    """Returns the function that gives rows as a data frame with the columns that a scikit-learn model was fitted on.
-
-    A name is that of a column, or of one of its categories as `get_dummies` writes it.
-    """
-    columns = log.schema.observation_columns
-    sources: list[tuple[str, int, int | None]] = [
-        (f"{column.name}_{category}", place, index)
-        for place, column in enumerate(columns)
-        for index, category in enumerate(column.categories or ())
-    ]
-    sources += [(column.name, place, None) for place, column in enumerate(columns)]
-    order = order_by_name([name for name, _, _ in sources], [Column(name) for name in names])
-    frame = import_module("pandas" if find_spec("pandas") else "polars").DataFrame
-
-    def cells(rows: np.ndarray, place: int, index: int | None) -> np.ndarray:
-        values = log.values[rows, place]
-        if index is not None:
-            return values == index
-        return values if columns[place].categories is None else _as_written(columns[place])[values.astype(int)]
-
-    return lambda rows: frame({name: cells(rows, *sources[i][1:]) for name, i in zip(names, order, strict=True)})
-
-
-def _as_written(column: Column) -> np.ndarray:
-    """Returns a column's categories: integers if all are written as such, as a data frame would hold them."""
-    labels = np.array(column.categories, str)
-    are_integers = all(label.removeprefix("-").isdecimal() and str(int(label)) == label for label in labels)
-    return labels.astype(int) if are_integers else labels

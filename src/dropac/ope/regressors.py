@@ -12,10 +12,12 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from dropac.data.logs.log import Log
+from dropac.data.logs.rows import network_inputs
 from dropac.errors import InputError
 from dropac.maths.streams import Purpose, derived_seed, stream
 from dropac.ope.decisions import Decisions
 from dropac.ope.episodes import Fold
+from dropac.ope.results import QSource
 from dropac.ope.values import FitOptions
 from dropac.resources import core_count
 
@@ -126,7 +128,7 @@ class _LinearDesign:
         columns = log.schema.observation_columns
         self.is_number = np.array([column.categories is None for column in columns], bool)
         # A column's first slot stands for a missing value.
-        self.first_slots = np.cumsum([0, *(column.width + 1 for column in columns)])
+        self.first_slots = np.cumsum([0, *(max(column.n_categories, 1) + 1 for column in columns)])
         numbers = np.ma.masked_invalid(log.values[:: 1 + len(log) // _MOST_CHECKED_ROWS].astype(float))
         self.mean = numbers.mean(0).filled(0)
         self.spread = np.where(numbers.std(0).filled(0) > 0, numbers.std(0).filled(0), np.inf)
@@ -144,6 +146,9 @@ class _LinearDesign:
         starts = np.arange(len(rows) + 1) * self.cells_a_row
         cells = (factors[:, :, None] * values[:, None, :]).ravel()
         return csr_array((cells, indices.ravel().astype(np.int32), starts.astype(np.int32)), (len(rows), size))
+
+    def predict(self, model: Callable[[csr_array], np.ndarray], rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return model(self(rows, actions))
 
     def _observation(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         values = self.log.values[rows]
@@ -167,18 +172,20 @@ def linear_model(log: Log, folds: list[Fold], options: FitOptions) -> list[Predi
     """Ridge regression, or logistic regression for rewards of 0 and 1. The penalty falls for as long as that helps."""
     design = _LinearDesign(log)
     parts = _sampled_rows(folds, max(_MOST_LINEAR_CELLS // design.cells_a_row, 1000), options.seed)
-    inputs = [_Rows(*(design(rows, log.actions[rows]) for rows in part)) for part in parts]  # type: ignore[arg-type]
+    inputs = [[design(rows, log.actions[rows]) for rows in part] for part in parts]
     binary = is_binary(log.rewards) and all(np.ptp(log.rewards[part.training]) for part in parts)
-    best, lowest = [], np.inf
+    best: list[Any] = []
+    lowest = np.inf
     for penalty in _PENALTIES:
-        models, error = [], 0.0
-        for part, features in zip(parts, inputs, strict=True):
-            models.append(_fitted_linear(features.training, log.rewards[part.training], penalty, binary))
-            error += np.square(models[-1](features.checking) - log.rewards[part.checking]).sum()
+        models = []
+        error = 0.0
+        for part, (training, checking) in zip(parts, inputs, strict=True):
+            models.append(_fitted_linear(training, log.rewards[part.training], penalty, binary))
+            error += np.square(models[-1](checking) - log.rewards[part.checking]).sum()
         if error >= lowest:
             break
         best, lowest = models, error
-    return [_by_draw(lambda rows, actions, model=model: model(design(rows, actions))) for model in best]  # type: ignore[misc]
+    return [_by_draw(partial(design.predict, model)) for model in best]
 
 
 def _fitted_linear(features: Any, rewards: np.ndarray, penalty: float, binary: bool) -> Callable[[Any], np.ndarray]:
@@ -203,16 +210,14 @@ def network(log: Log, folds: list[Fold], options: FitOptions) -> list[Predict]:
 
 
 def users_model(regressor: Regressor, log: Log, folds: list[Fold], options: FitOptions) -> list[Predict]:
-    """A copy of the user's regressor for each fold. It reads `log.observations` and then the action, one-hot."""
+    """A copy of the user's regressor for each fold. It reads what the network does, and then the action, one-hot."""
     from sklearn.base import clone, is_classifier
 
-    from dropac.ope.policies import observations_of
-
-    observations = observations_of(log)
+    values, encoder = network_inputs(log)
     labels = np.arange(len(log.schema.action_labels or ()))
 
     def features(rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return np.column_stack([observations(rows), actions[:, None] == labels if log.discrete else actions])
+        return np.column_stack([encoder(values[rows]), actions[:, None] == labels if log.discrete else actions])
 
     def fitted(rows: np.ndarray) -> Predict:
         try:
@@ -226,4 +231,8 @@ def users_model(regressor: Regressor, log: Log, folds: list[Fold], options: FitO
     return [fitted(np.flatnonzero(fold.training)) for fold in folds]
 
 
-CANDIDATES = {"trees": boosted_trees, "linear": linear_model, "network": network}
+CANDIDATES: dict[QSource, Callable[[Log, list[Fold], FitOptions], list[Predict]]] = {
+    "trees": boosted_trees,
+    "linear": linear_model,
+    "network": network,
+}

@@ -9,6 +9,7 @@ import numpy as np
 Interval = tuple[float, float] | None
 """A 95% interval. There is none for a single episode, or where weights overflow."""
 Verdict = Literal["better", "worse", "cannot tell"]
+QSource = Literal["table", "trees", "linear", "network", "regressor", "given"]
 
 
 class _Fields:
@@ -33,6 +34,16 @@ class Estimate(_Fields):
         if not reliable or self.interval is None or self.interval[0] <= 0 <= self.interval[1]:
             return "cannot tell"
         return "better" if self.interval[0] > 0 else "worse"
+
+
+@dataclass(frozen=True)
+class Balance(_Fields):
+    """How far the rows that follow a policy differ from all rows in one column, in standard deviations."""
+
+    column: str
+    before: float
+    after: float
+    """After weighting by the propensities. Below 0.1 is good."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,14 @@ class Evaluation(_Fields):
     episodes_left_out: int
     effective_sample_size: float
     propensities: Literal["logged", "fitted"]
-    q_model: Literal["table", "network", "given"]
+    q_model: QSource
+    outcome_models: dict[QSource, float]
+    """For a one-step log, each model's share of the blend that cross-validation chose. `q_model` has the largest."""
+    balance: list[Balance]
+    """With fitted propensities, each observation column's balance, the worst first."""
+    hidden_cause: float | None
+    """With fitted propensities in a one-step log: the least factor by which a hidden cause must change the odds of
+    the logged actions before `difference_interval` could include 0."""
     kernel_width: float | None
     """In standard deviations of the logged actions, if the policy was smoothed."""
     log_weights: np.ndarray = field(repr=False, compare=False)

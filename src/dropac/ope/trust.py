@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 
 import numpy as np
+from scipy.sparse import csr_array
 from scipy.special import chdtrc
 
 from dropac.data.logs.log import Log
 from dropac.maths.intervals import effective_sample_size
 from dropac.ope.behaviour import Propensities
 from dropac.ope.decisions import Decisions
-from dropac.ope.episodes import censoring_weights, continues, cut_rows, episode_sums
+from dropac.ope.episodes import censoring_weights, continues, cut_rows, episode_sums, largest_design_effect
 from dropac.ope.estimators import modelled_smoothing, temporal_differences
+from dropac.ope.results import Balance
 from dropac.ope.values import Table, Values
 from dropac.ope.weights import ENOUGH_EPISODES, ActionRange, Weights
 
@@ -24,6 +26,7 @@ _FALSE_ALARMS = 0.005
 """The chance that some column seems to predict what none does."""
 _NEGLIGIBLE_VARIANCE = 0.002
 _BINS = 10
+_TOLERATED_IMBALANCE = 0.25
 
 
 def log_doubts(log: Log, propensities: Propensities, assume_no_confounding: bool) -> list[str]:
@@ -37,15 +40,18 @@ def log_doubts(log: Log, propensities: Propensities, assume_no_confounding: bool
     return [reason for reason in found if reason]
 
 
-def policy_doubts(weights: Weights, values: Values, decisions: Decisions, table: Table | None) -> list[str]:
+def policy_doubts(
+    weights: Weights, values: Values, decisions: Decisions, table: Table | None, balance: list[Balance]
+) -> list[str]:
     """Returns the reasons that apply to one policy."""
     found = [
-        _few_episodes(weights),
+        _few_episodes(weights) or _few_clusters(weights),
         _few_rewards(weights),
         _end_not_seen(weights),
         _outside_support(weights, decisions, table) or _weights_not_one(weights),
         _kernel_too_wide(weights, values),
         _not_converged(weights, values),
+        _unbalanced(weights, balance),
     ]
     return [reason for reason in found if reason]
 
@@ -58,8 +64,10 @@ def _confounded(log: Log, propensities: Propensities, assume_no_confounding: boo
     previous = np.empty(len(log))
     previous[in_order] = np.roll(log.actions.reshape(len(log), -1)[in_order, 0], 1)
     columns = {f"The unused column {name!r}": column for name, column in log.unused.items()}
-    columns |= {"The order of the rows": order, "The step": log.steps, "The action in the row before": previous}
-    if cause := _predictor(columns, propensities.residuals):
+    columns |= {"The order of the rows": order, "The step": log.steps}
+    # Within a cluster, actions are expected to be alike.
+    columns |= {"The action in the row before": previous} if log.clusters is None else {}
+    if cause := _predictor(columns, propensities.residuals, log.clusters):
         return (
             f"{cause} predicts the action beyond what the observations do, so fitted propensities cannot be right. "
             "Make what drove the actions an observation, with --obs, or log the true propensities. If a column is "
@@ -92,11 +100,13 @@ def _informative_cuts(log: Log) -> str | None:
     )
 
 
-def _predictor(columns: Mapping[str, np.ndarray], residuals: np.ndarray) -> str | None:
+def _predictor(
+    columns: Mapping[str, np.ndarray], residuals: np.ndarray, clusters: np.ndarray | None = None
+) -> str | None:
     """Returns the name of the column that best predicts [rows, a few] standardised residuals, if one clearly does."""
     centred = residuals - residuals.mean(0)
     tests = [
-        (_p_value(bins, residual), name)
+        (_p_value(bins, residual, clusters), name)
         for name, column in columns.items()
         for bins in _binnings(column)
         for residual in centred.T
@@ -114,15 +124,22 @@ def _binnings(column: np.ndarray) -> list[np.ndarray]:
     return [quantiles, codes] if len(counts) <= len(column) / 2 else [quantiles]
 
 
-def _p_value(bins: np.ndarray, residual: np.ndarray) -> float:
+def _p_value(bins: np.ndarray, residual: np.ndarray, clusters: np.ndarray | None) -> float:
     """Returns the p-value of a χ² test that every bin has a mean of 0, or 1 if the means are too small to matter."""
     counts = np.bincount(bins)
     used = counts > 0
     squared_sums = np.bincount(bins, residual)[used] ** 2
     # A small bin's own variance is often too low, and the overall one is too low for a noisy bin.
-    variances = np.maximum(np.bincount(bins, residual**2), counts * residual.var())[used]
+    variances = np.maximum(_variances_of_sums(bins, residual, clusters), counts * residual.var())[used]
     explained = ((squared_sums - variances) / counts[used]).sum() / len(residual)
     return chdtrc(used.sum(), (squared_sums / variances).sum()) if explained > _NEGLIGIBLE_VARIANCE else 1.0
+
+
+def _variances_of_sums(bins: np.ndarray, residual: np.ndarray, clusters: np.ndarray | None) -> np.ndarray:
+    """Returns the variance of each bin's sum of residuals. The rows of a cluster may err together."""
+    if clusters is None:
+        return np.bincount(bins, residual**2)
+    return csr_array((residual, (bins, clusters))).power(2).sum(1)
 
 
 def _few_episodes(weights: Weights) -> str | None:
@@ -136,6 +153,29 @@ def _few_episodes(weights: Weights) -> str | None:
     return (
         f"The effective sample size is {weights.effective_size:.1f} of {episodes:,} episodes, and {ENOUGH_EPISODES} "
         f"are needed. {model if steps < weights.horizon else ''}Log more episodes, with a policy closer to this one."
+    )
+
+
+def _few_clusters(weights: Weights) -> str | None:
+    if weights.log.clusters is None:
+        return None
+    count = effective_sample_size(np.bincount(weights.log.clusters, weights.shares))
+    if count >= ENOUGH_EPISODES - 1e-6:
+        return None
+    return f"A few clusters carry the estimate: in effect {count:.1f}, and {ENOUGH_EPISODES} are needed. Log more."
+
+
+def _unbalanced(weights: Weights, balance: list[Balance]) -> str | None:
+    if not balance or not weights.enough:
+        return None
+    worst = balance[0]
+    noise = np.sqrt(largest_design_effect(weights.log) / weights.effective_size)
+    if worst.after <= max(_TOLERATED_IMBALANCE, _STANDARD_ERRORS * noise):
+        return None
+    return (
+        f"The fitted propensities do not balance {worst.column!r}: after weighting, the rows that follow the policy "
+        f"still differ from all rows by {worst.after:.2f} standard deviations. Log with more exploration, or log "
+        "the true propensities."
     )
 
 
@@ -194,14 +234,16 @@ def _share_never_tried(weights: Weights, decisions: Decisions, table: Table) -> 
 def _weights_not_one(weights: Weights) -> str | None:
     """True propensities and full support give each ratio, and each product of them, a mean of 1."""
     log = weights.log
-    tests = [("ratios", weights.log_ratios, min(len(log) / log.n_episodes, weights.reach))]
+    tests = [("ratios", weights.log_ratios, min(len(log) / log.n_episodes, weights.reach), log.clusters)]
     if weights.enough:
-        tests.append(("weights", weights.log_weights[log.starts[:-1] + np.minimum(log.lengths, weights.reach) - 1], 1))
-    for name, logarithms, repeats in tests:
+        last_rows = log.starts[:-1] + np.minimum(log.lengths, weights.reach) - 1
+        tests.append(("weights", weights.log_weights[last_rows], 1, log.episode_clusters))
+    for name, logarithms, repeats, clusters in tests:
         terms = np.exp(np.minimum(logarithms, 300))
         gap = abs(terms.mean() - 1)
+        variance = _variances_of_sums(np.zeros(len(terms), int), terms - terms.mean(), clusters)[0]
         # The range of continuous actions is known only to about one part in their number, in each dimension.
-        error = terms.std() / np.sqrt(len(terms)) + (0 if log.discrete else 3 * log.actions.shape[1] / len(terms))
+        error = (np.sqrt(variance) + (0 if log.discrete else 3 * log.actions.shape[1])) / len(terms)
         if gap > _STANDARD_ERRORS * error and gap * repeats > _TOLERATED_SHARE:
             cause = "The policy acts outside the log's support, or the" if terms.mean() < 1 else "The"
             return (

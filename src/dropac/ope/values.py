@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,11 +14,13 @@ from dropac.maths.streams import Purpose, stream
 from dropac.ope.decisions import Decisions
 from dropac.ope.episodes import censoring_weights, chunks, continues, folds, horizon, on_rows, steps_left
 from dropac.ope.policies import for_rows, observations_of
+from dropac.ope.results import QSource
 
 PSEUDO_COUNTS = (1e-6, 0.01, 0.25, 1.0, 4.0, 16.0, 64.0, 256.0)
 """The strengths with which a table may draw its cells together."""
 _FEW_STATES = 20
 _VISITS_A_STATE = 5
+_VISITS_A_CELL = 100
 _MOST_CELLS = 2_000_000
 _CELL_UPDATES_A_ROW = 1000
 _LONG_HORIZON = 1000
@@ -36,11 +38,13 @@ class Values(NamedTuple):
     """Q̂ of each row's logged action."""
     v: np.ndarray
     """The mean of Q̂ over the policy's actions."""
-    source: Literal["table", "network", "given"]
+    source: QSource
     fold_values: np.ndarray
     """The policy's value by each fold's model. Their spread is the error of the fit."""
     shrinkage: float = 0.0
     """How far a table's value was moved by drawing its cells together, which the folds do not show."""
+    models: dict[QSource, float] | None = None
+    """Each outcome model's share, if they are a blend."""
 
 
 class Table(NamedTuple):
@@ -67,6 +71,11 @@ class Table(NamedTuple):
     @classmethod
     def of_one_state(cls, log: Log) -> "Table":
         return cls(np.zeros(len(log), int), log.actions, (1, len(log.schema.action_labels or ())))
+
+    @property
+    def is_well_filled(self) -> bool:
+        """Whether counting leaves little for a model that generalises across states to add."""
+        return self.shape[0] <= _FEW_STATES or len(self.states) >= _VISITS_A_CELL * self.shape[0] * self.shape[1]
 
     @property
     def cells(self) -> np.ndarray:
