@@ -1,6 +1,7 @@
 """SAC, TD3, DDPG and EnergyAC: the Python interface to a run, with the habits of Stable-Baselines3."""
 
 import inspect
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -25,6 +26,7 @@ from dropac.envs.stepping import Observation, Stepper
 from dropac.envs.wrappers import AnyEnv
 from dropac.errors import InputError
 from dropac.inference.policy import Policy, load
+from dropac.runs import one_step
 from dropac.runs.checkpoint import repaired_manifest
 from dropac.runs.environments import Environments
 from dropac.runs.folder import RunFolder
@@ -71,6 +73,8 @@ class Agent:
     def from_log(cls, log: "LogSource", env: EnvSource = None, **options: Unpack[Keywords]) -> Self:
         """Returns an agent that learns from a log. Its steps count updates.
 
+        On a one-step log, `learn()` with no number of steps fits trees in place of the networks, and stops by itself.
+
         Args:
             log: The result of `dropac.read_log`, or anything that it reads without options.
             env: Gives the action bounds and the evaluations. The agent learns in it only after `set_env`.
@@ -83,7 +87,13 @@ class Agent:
         agent = cls.__new__(cls)
         agent._set_up(options, env)
         agent._arguments.refuse_warmup_policy("an agent from a log")
-        agent._start(read_log(log, late_rewards=options.get("late_rewards", False)))
+        agent._log = read_log(log, late_rewards=options.get("late_rewards", False))
+        if one_step.stops_by_itself(agent._log, agent._arguments.settings, agent._arguments.objects):
+            # Only `learn` tells whether networks are wanted. This refuses bad settings now.
+            agent._arguments.config_for(agent._log)
+        else:
+            agent._start()
+            agent._log = None
         return agent
 
     @classmethod
@@ -127,7 +137,8 @@ class Agent:
         """Trains, and returns the agent.
 
         Args:
-            total_timesteps: How many more steps to take. Without it, a resumed run goes to its planned end.
+            total_timesteps: How many more steps to take. Without it, a resumed run goes to its planned end, and
+                learning from a one-step log stops by itself.
             callback: A function that gets each record and ends training by returning False, one of
                 Stable-Baselines3's callbacks, or a list of these.
             log_interval: Episodes between the summaries that `verbose`, `tensorboard_log` and `set_logger` show.
@@ -141,7 +152,16 @@ class Agent:
         listed = callbacks.as_list(callback)
         if env is not None:
             self.set_env(env)
+        if self._saved is not None and self._saved.trees is not None:
+            if total_timesteps is not None:
+                one_step.warn_of_no_more_steps()
+            return self
+        if self._log is not None and total_timesteps is None:
+            return self._learn_until_done(self._log, listed, progress_bar or self.verbose > 0)
+        if self._log is not None:
+            one_step.warn_of_steps()
         run = self._run or self._start()
+        self._log = None
         goal = run.goal
         if total_timesteps is not None or goal == 0:
             goal = run.steps + checked("total_timesteps", total_timesteps, Whole)
@@ -160,7 +180,12 @@ class Agent:
         return self
 
     def predict(
-        self, observation: Observation, state: Any = None, episode_start: Any = None, deterministic: bool = True
+        self,
+        observation: Observation,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        action_masks: ArrayLike | None = None,
     ) -> tuple[np.ndarray, Any]:
         """Returns the action for one observation, or the actions for a batch, and `state` unchanged.
 
@@ -168,9 +193,11 @@ class Agent:
             observation: As the environment gives it, or a batch of them.
             state, episode_start: Not used. Stable-Baselines3's helpers pass them.
             deterministic: False samples the action, as exploration does.
+            action_masks: Whether each discrete action is open, in the order of `policy.actions`.
         """
         # A policy that was read from a file samples afresh, also if its run had a seed.
-        return (self._saved or self._current_policy()).predict(observation, state, episode_start, deterministic)
+        policy = self._saved or self._current_policy()
+        return policy.predict(observation, state, episode_start, deterministic, action_masks)
 
     def q_value(self, observation: Observation, action: ArrayLike) -> np.ndarray | float:
         """Returns the critics' value of `action` at `observation`, or of a batch of each, in the reward's own units.
@@ -217,6 +244,9 @@ class Agent:
 
     def set_env(self, env: EnvSource) -> None:
         """Learns in `env` from now on. The buffer is kept, and with it any log."""
+        if self._log is not None and self._run is None:
+            self._start()
+        self._log = None
         if self._run is None:
             self._arguments.objects = self._arguments.objects._replace(env=env)
             self._start()
@@ -257,6 +287,10 @@ class Agent:
     @property
     def config(self) -> Config:
         """The value of every setting, as attributes."""
+        if self._run is None and self._log is not None:
+            return self._arguments.config_for(self._log)
+        if self._saved is not None and self._saved.trees is not None:
+            return self._saved.config
         return self._run.config if self._run else Config.from_options(self._arguments.options(self._saved))
 
     @property
@@ -335,7 +369,9 @@ class Agent:
             require_tensorboard()
         self._run: Run | None = None
         self._saved = saved
-        """The policy that `load` read, until the first `learn`."""
+        """The policy that `load` read, until the first `learn`; or one that stopped by itself."""
+        self._log: Log | None = None
+        """A one-step log, until `learn` says whether to train the networks on it."""
         self._loaded_buffer = None
         self._gives_vec_env = saved is not None
         self._reporter = Reporter(self._arguments.stats_window_size)
@@ -346,12 +382,25 @@ class Agent:
         return self._run.envs.stepper if self._run else None
 
     def _current_policy(self) -> Policy:
-        policy = self._run.loop.policy() if self._run else self._saved
-        assert policy is not None
-        return policy
+        if self._run is None and self._saved is not None:
+            return self._saved
+        return (self._run or self._start()).loop.policy()
 
-    def _start(self, log: "Log | None" = None) -> Run:
-        run = self._arguments.new_run(self._saved, log)
+    def _learn_until_done(self, log: "Log", listed: list[Callback], show_progress: bool) -> Self:
+        if listed or self.tensorboard_log is not None:
+            raise InputError("Callbacks and TensorBoard follow the actor-critic's steps. Give learn a number of them.")
+        config, out = self._arguments.config_for(log), self._arguments.out
+        folder = out and RunFolder.of_seed(out, config.seed)
+        if folder:
+            folder.require_vacant()
+        self._saved = one_step.train_policy(log, config, lambda line: show_progress and print(line, file=sys.stderr))
+        self._log = self._run = None
+        if folder:
+            one_step.write_run(folder, self._saved)
+        return self
+
+    def _start(self) -> Run:
+        run = self._arguments.new_run(self._saved, self._log)
         with run.envs.closed_on_error():
             if self._saved is not None:
                 wrappers.require_statistics(run.envs.open().envs[0])
@@ -430,8 +479,12 @@ def resume(path: FilePath, env: EnvSource = None, **options: Unpack[Keywords]) -
         raise InputError(
             "out= has no effect: a run stays in its folder. To keep the run as it is, copy the folder and resume that."
         )
-    kind = _CLASSES[repaired_manifest(folder).config.algo]
+    manifest = repaired_manifest(folder)
+    kind = _CLASSES[manifest.config.algo]
     agent = kind.__new__(kind)
     agent._set_up(options, env)
-    agent._run = Run.resume(folder, agent._arguments.objects, agent._arguments.settings)
+    if manifest.one_step and folder.policy.exists():
+        agent._saved = one_step.reopen_run(folder)[0]
+    else:
+        agent._run = Run.resume(folder, agent._arguments.objects, agent._arguments.settings)
     return agent

@@ -5,7 +5,8 @@ import os
 import random
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -14,12 +15,12 @@ import numpy as np
 import optax
 
 from dropac.checks import Count, NonNegative, Positive, Whole, checked
-from dropac.config import Options, whole_windows
+from dropac.config import Config, Options, whole_windows
 from dropac.envs.source import EnvSource, is_instance, stored_id
 from dropac.errors import InputError
 from dropac.inference.policy import Policy
 from dropac.learner.targets import CriticTarget
-from dropac.runs.run import Run, UserObjects
+from dropac.runs.run import Run, UserObjects, require_networks
 from dropac.settings import Algo, Device, Settings, TargetName
 from dropac.training.loop import Loop
 
@@ -96,6 +97,16 @@ class Arguments:
     rollout: Rollout
     progress_schedule: ProgressSchedule | None
 
+    @cached_property
+    def drawn_seed(self) -> int:
+        """The seed of an agent that was given none."""
+        return draw_seed()
+
+    def config_for(self, log: "Log") -> Config:
+        """Returns the config of a new run on `log`."""
+        seed = self.settings["seed"] if "seed" in self.settings else self.drawn_seed
+        return replace(Config.from_options(self.settings, log.discrete, from_log=True), seed=seed)
+
     def options(self, saved: Policy | None) -> Options:
         """Returns the settings of a new run: the user's, on top of those of the policy `saved`."""
         if saved is None:
@@ -111,12 +122,14 @@ class Arguments:
             if self.settings.get(name) and self.out is None:
                 raise InputError(f"{name} is about the run's folder, and there is none. Give out=.")
         objects = self.objects
+        if saved is not None:
+            require_networks(saved)
         if objects.env is None and saved is not None:
             objects = objects._replace(env=stored_id(saved.env_id))
         options = dict(self.options(saved))
         seeded = "seed" in options.get("given", options)
         if not seeded:
-            options["seed"] = draw_seed()
+            options["seed"] = self.drawn_seed
         run = Run.online(options, objects, saved) if log is None else Run.from_log(options, objects, log)
         if not seeded:
             # It is not the user's choice, so a run that starts from this one's policy draws its own.

@@ -16,10 +16,11 @@ from dropac.errors import DropacError, InputError, TrainingError, fault_in_words
 from dropac.executors import local_executor
 from dropac.inference.archive import unused_path
 from dropac.maths.intervals import mean_interval
+from dropac.runs import one_step
 from dropac.runs.checkpoint import repaired_manifest
 from dropac.runs.folder import Manifest, RunFolder
 from dropac.runs.jobs import Job
-from dropac.runs.run import FINAL_EPISODES, Run, UserObjects
+from dropac.runs.run import FINAL_EPISODES, Run, UserObjects, require_networks
 from dropac.runs.signals import deferred_signals
 from dropac.runs.sinks import progress_bars
 from dropac.runs.summary import Summary, denoising_in_words, draw_curve, joint_curve_path
@@ -60,6 +61,15 @@ class NewRuns:
                 for folder in folders:
                     folder.discard()
             raise
+
+    def train_until_done(self, name: str, log: "Log", as_json: bool) -> None:
+        """As `train`, for a one-step log on which learning stops by itself. Nothing is written until it has."""
+        configs = [Config.from_options({**self.options, "seed": seed}, log.discrete, True) for seed in self.seeds]
+        policies = [one_step.train_policy(log, config, say) for config in configs]
+        out = self.out or _unused_folder(name, configs[0])
+        with deferred_signals():
+            summaries = list(map(one_step.write_run, self._folders(out), policies))
+        _print_one_step_runs(out, summaries, as_json)
 
     def _folders(self, out: Path) -> list[RunFolder]:
         return [RunFolder.of_seed(out, seed) for seed in self.seeds]
@@ -103,6 +113,8 @@ def planned_steps(path: Path) -> dict[RunFolder, int]:
 def finish_runs(out: Path, jobs: list[Job], as_json: bool) -> None:
     """Does the jobs behind progress bars, and prints their result."""
     folders = [job.folder for job in jobs]
+    if all(folder.policy.exists() and folder.manifest().one_step for folder in folders):
+        return _show_again(out, jobs, as_json)
     executor = local_executor(jobs, [job.device() for job in jobs])
     say(f"Training {executor.description}.")
     with (
@@ -127,7 +139,29 @@ def finish_runs(out: Path, jobs: list[Job], as_json: bool) -> None:
         result |= _overall_score(summaries) | {"curve": str(curve)}
     else:
         say(f"These runs differ in more than their seed, so they are not pooled. To compare them: dropac report {out}")
-    print_result(result, _in_words(result), as_json)
+    return print_result(result, _in_words(result), as_json)
+
+
+def _show_again(out: Path, jobs: list[Job], as_json: bool) -> None:
+    """Resumes runs that stopped by themselves, which have nothing left to do."""
+    policies, summaries = zip(*(one_step.reopen_run(job.folder) for job in jobs), strict=True)
+    if jobs[0].online:
+        require_networks(policies[0])
+    if jobs[0].goal:
+        one_step.warn_of_no_more_steps()
+    _print_one_step_runs(out, list(summaries), as_json)
+
+
+def _print_one_step_runs(out: Path, summaries: list[Summary], as_json: bool) -> None:
+    lines = []
+    for run in summaries:
+        lines += [
+            f"Seed {run['seed']}: stopped by itself after {run['seconds']:.0f} s. Policy: {run['policy']}",
+            f"  Held-out mean reward: {number(run['observed_mean'])}, against a logged {number(run['logged_mean'])}.",
+            "" if run["trust"] else "  The policy is the best single action: the log shows nothing better.",
+        ]
+    lines.append("For an interval and a verdict, run dropac ope. For who gets what, run dropac explain.")
+    print_result({"out": str(out), "curve": None, "mean": None, "interval": None, "runs": summaries}, lines, as_json)
 
 
 def _are_repeats(manifests: list[Manifest]) -> bool:

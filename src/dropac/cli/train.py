@@ -11,6 +11,8 @@ from dropac.checks import Count, checked
 from dropac.cli.options import FLAT, LogFlags, LogOptions, Pairs, Settings, Switch, keyword_arguments, typed_flags
 from dropac.errors import InputError
 
+_DEFAULT_STEPS = 100_000
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -34,8 +36,8 @@ class Train:
     """A Gymnasium id, or module:Id for your own."""
     data: str | None = None
     """A log to learn from, in place of an environment."""
-    steps: int = 100_000
-    """Transitions to learn from; with --data, updates."""
+    steps: int | None = None
+    """Transitions to learn from; with --data, updates. Unless set: 100,000, but a one-step log stops by itself."""
     seeds: Annotated[tuple[int, ...], tyro.conf.arg(aliases=["--seed"])] = (0,)
     """One run for each. They are spread across the cores, or trained together on a GPU."""
     out: Path | None = None
@@ -59,17 +61,23 @@ class Train:
         log_options = LogOptions.among(options)
         if data is None and log_options != LogOptions():
             raise InputError("The options for reading a log need --data.")
-        steps = checked("steps", options.pop("steps", self.steps), Count)
+        steps = checked("steps", options.pop("steps", self.steps), Count | None)
         seeds = distinct_seeds(options.pop("seeds", self.seeds))
         Config.from_options(options)
 
         from dropac.cli.seeds import NewRuns
+        from dropac.runs.one_step import stops_by_itself, warn_of_steps
         from dropac.runs.run import UserObjects
 
-        runs = NewRuns(options, seeds, steps, UserObjects(env, eval_env), Path(out) if out else None)
+        runs = NewRuns(options, seeds, steps or _DEFAULT_STEPS, UserObjects(env, eval_env), Path(out) if out else None)
         runs.require_vacant()
-        log = None if data is None else log_options.read(data, options.get("late_rewards", False))
-        runs.train(Path(data).stem if data else env, log, self.json)
+        log = None if data is None else log_options.read(data, options.get("late_rewards", False), arguments=arguments)
+        name = Path(data).stem if data else env
+        if log is not None and stops_by_itself(log, options, runs.objects):
+            if steps is None:
+                return runs.train_until_done(name, log, self.json)
+            warn_of_steps()
+        return runs.train(name, log, self.json)
 
     def _options(self, arguments: list[str]) -> dict[str, Any]:
         """Returns the options in the TOML file, with the flags that the user typed on top."""

@@ -11,7 +11,7 @@ from dropac.errors import import_extra
 from dropac.inference.archive import write_atomically
 from dropac.inference.encoder import Encoder
 from dropac.inference.fields import Column
-from dropac.inference.policy import Policy
+from dropac.inference.policy import CLOSED_LOGIT, Policy
 from dropac.inference.preparation import Preparation
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # ONNX's own defaults are newer than onnxruntime reads.
 _OPSET, _IR_VERSION = 17, 8
+_MASKS = "action_masks"
 
 
 class Port(NamedTuple):
@@ -74,19 +75,26 @@ def export_onnx(policy: "Policy | Agent", path: str | os.PathLike[str]) -> Path:
     """
     policy = policy if isinstance(policy, Policy) else policy.policy
     graph, actions = Graph(), policy.spaces.actions
-    inputs = input_ports(policy)
+    inputs = _observation_ports(policy)
     x = policy.encoder.scaling_onnx(graph, _features(graph, policy, inputs))
-    outputs = policy.network.to_onnx(graph, policy.actor, x)
+    outputs = policy.trees.to_onnx(graph, x) if policy.trees else policy.network.to_onnx(graph, policy.actor, x)
     # The first outputs give the deterministic action; any others are spreads.
     head = graph.op("Gather", outputs, np.arange(actions.size), axis=1)
-    actions.to_onnx(graph, head)
-    model = graph.serialised([graph.port(*port) for port in inputs], graph.port("action", actions.dtype, actions.shape))
+    actions.to_onnx(graph, graph.op("Where", _MASKS, head, CLOSED_LOGIT) if policy.masked else head)
+    ports = [graph.port(*port) for port in input_ports(policy)]
+    model = graph.serialised(ports, graph.port("action", actions.dtype, actions.shape))
     write_atomically(Path(path), lambda partial: partial.write_bytes(model))
     return Path(path)
 
 
 def input_ports(policy: Policy) -> list[Port]:
-    """Returns the model's inputs. A policy that knows only a log's columns takes that log's features."""
+    """Returns the model's inputs. A policy that was trained with open actions must be told them."""
+    masks = [Port(_MASKS, np.bool_, (policy.spaces.actions.size,))] if policy.masked else []
+    return _observation_ports(policy) + masks
+
+
+def _observation_ports(policy: Policy) -> list[Port]:
+    """A policy that knows only a log's columns takes that log's features."""
     layout = policy.spaces.observations
     origin = -layout.unscaled_encoder().mean
     # Rounding the input to float32 would then move a feature by a thousandth of its spread.

@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from dropac.config import Config
 from dropac.errors import InputError
@@ -16,11 +16,15 @@ from dropac.inference.archive import read_archive, write_archive
 from dropac.inference.encoder import Encoder
 from dropac.inference.network import MLP, Params, QNetwork, as_params
 from dropac.inference.spaces import Spaces
+from dropac.inference.trees import TreeActor
 from dropac.maths.distributions import Categorical, ClippedGaussian, Distribution, SquashedGaussian
 from dropac.maths.streams import Purpose, stream
+from dropac.maths.stretch import stretched
 
 POLICY_FILE = "policy.safetensors"
 BEST_FILE = "best.safetensors"
+CLOSED_LOGIT = np.array(-1e30, np.float32)
+"""Of an action that is not open. It is finite, because log probabilities are multiplied by the zeros of one-hot actions."""
 _SUFFIX = ".safetensors"
 
 
@@ -38,6 +42,14 @@ def actor_network_of(config: Config, actions: int, discrete: bool) -> MLP:
 
 def q_network_of(config: Config, actions: int, discrete: bool) -> QNetwork:
     return QNetwork(actions, discrete, config.hidden, config.normalise_critic)
+
+
+class CrossFit(NamedTuple):
+    """For each row that a policy learned from: its fold, and the choice of a policy learned without that fold."""
+
+    folds: np.ndarray
+    choices: np.ndarray
+    """Indices of the policy's labels, or of its levels."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,11 +71,24 @@ class Policy:
     """The optimisers, models and running statistics with which `SAC.load` goes on learning."""
     value_offset: float = 0.0
     """The constant that the critics' outputs leave out."""
+    value_stretch: float = 0.0
+    """The stretch of the critics' outputs (see `maths.stretch`)."""
+    trees: TreeActor | None = None
+    """For a policy that stopped by itself on a one-step log: what acts and predicts in place of the networks."""
+    cross_fit: CrossFit | None = None
+    """With it, `ope` scores the rows in `seen` by these choices, and leaves none of them out."""
+    masked: bool = False
+    """Whether it was trained where only some actions were open."""
     rng: np.random.Generator | None = None
     """The source of sampled actions. Unless given, it follows from the run's seed and step."""
 
     def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        action_masks: ArrayLike | None = None,
     ) -> tuple[NDArray[Any], Any]:
         """Returns the action or actions, in the environment's units, and `state` unchanged.
 
@@ -72,8 +97,12 @@ class Policy:
             state: Accepted for Stable-Baselines3's callers.
             episode_start: Accepted for the same callers.
             deterministic: If false, the action is sampled.
+            action_masks: Whether each discrete action is open, in the order of `policy.actions`: one row of booleans,
+                or one for each observation.
         """
-        return self.act(self._values(observation), None if deterministic else self._rng), state
+        values = self._values(observation)
+        masks = None if action_masks is None else self._checked_masks(action_masks, values)
+        return self.act(values, None if deterministic else self._rng, masks), state
 
     def q_value(self, observation: Any, action: Any) -> Any:
         """Returns the critics' lowest estimate, in the reward's own units. SAC's includes its entropy bonus.
@@ -86,8 +115,11 @@ class Policy:
         unit = self.spaces.actions.to_unit(action).astype(np.float32)
         if values.shape[:-1] != unit.shape[:-1]:
             raise InputError("q_value needs one action for each observation.")
+        if self.trees is not None:
+            return self.trees.q(self.encoder(values), unit).astype(float) * self.reward_scale + self.value_offset
         network = q_network_of(self.config, self.spaces.actions.size, self.spaces.actions.discrete)
-        return network.min_q(self.critics, self.encoder(values), unit) * self.reward_scale + self.value_offset
+        output = network.min_q(self.critics, self.encoder(values), unit)
+        return stretched(output, self.value_stretch) * self.reward_scale + self.value_offset
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes one self-contained file, and returns its path. A name with no extension gets `.safetensors`."""
@@ -99,6 +131,11 @@ class Policy:
         write_archive(target, "policy", self.to_tree())
         return target
 
+    @property
+    def actions(self) -> list[int | str] | None:
+        """The labels of the discrete actions, in the order that `action_masks` has. None if they are continuous."""
+        return self.spaces.actions.labels.tolist() if isinstance(self.spaces.actions, Choices) else None
+
     @cached_property
     def distribution(self) -> Distribution:
         return distribution_of(self.config, self.spaces.actions.discrete)
@@ -107,14 +144,23 @@ class Policy:
     def network(self) -> MLP:
         return actor_network_of(self.config, self.spaces.actions.size, self.spaces.actions.discrete)
 
-    def head(self, values: np.ndarray) -> np.ndarray:
-        """Returns the actor's output, from which `distribution` gives actions and their densities."""
-        is_plain = not self.config.normalise_observations and self.spaces.observations.is_plain
-        return self.network.apply(self.actor, values if is_plain else self.encoder(values))
+    def head(self, values: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
+        """Returns the actor's output, from which `distribution` gives actions and their densities.
 
-    def act(self, values: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
+        `masks` marks the discrete actions that are open. Any other gets a probability of 0.
+        """
+        if self.trees is not None:
+            head = self.trees.head(self.encoder(values))
+        else:
+            is_plain = not self.config.normalise_observations and self.spaces.observations.is_plain
+            head = self.network.apply(self.actor, values if is_plain else self.encoder(values))
+        return head if masks is None else np.where(masks, head, CLOSED_LOGIT)
+
+    def act(
+        self, values: np.ndarray, rng: np.random.Generator | None = None, masks: np.ndarray | None = None
+    ) -> np.ndarray:
         """As `predict`, from an observation's values. It samples if given a generator."""
-        head = self.head(values)
+        head = self.head(values, masks)
         if rng is None:
             return self.spaces.actions.from_unit(self.distribution.mode(head))
         return self.spaces.actions.from_unit(self.distribution.to_unit(self.distribution.draw(head, rng)))
@@ -153,6 +199,10 @@ class Policy:
             "critics": self.critics,
             "reward_scale": self.reward_scale,
             "value_offset": self.value_offset,
+            "value_stretch": self.value_stretch,
+            "trees": self.trees,
+            "cross_fit": self.cross_fit,
+            "masked": self.masked,
             "steps": self.steps,
             "env_id": self.env_id,
             "seen": self.seen,
@@ -169,6 +219,10 @@ class Policy:
             critics=tuple(map(as_params, tree["critics"])),
             reward_scale=tree["reward_scale"],
             value_offset=tree["value_offset"],
+            value_stretch=tree.get("value_stretch", 0.0),
+            trees=TreeActor.from_tree(tree["trees"]) if tree.get("trees") else None,
+            cross_fit=CrossFit(*tree["cross_fit"]) if tree.get("cross_fit") else None,
+            masked=tree.get("masked", False),
             steps=tree["steps"],
             env_id=tree["env_id"],
             seen=tree["seen"],
@@ -176,6 +230,8 @@ class Policy:
         )
 
     def __repr__(self) -> str:
+        if self.trees is not None:
+            return f"<Policy: {len(self.trees.rewards.terms.leaves):,} trees, from a one-step log>"
         return f"<Policy: {self.config.algo} with {self.config.target}, {self.steps:,} steps>"
 
     @cached_property
@@ -187,6 +243,22 @@ class Policy:
         if fault := self.spaces.observations.first_non_finite(values):
             raise InputError(f"Cannot act: {fault}.")
         return values
+
+    def _checked_masks(self, action_masks: ArrayLike, values: np.ndarray) -> np.ndarray:
+        actions = self.spaces.actions
+        if not actions.discrete:
+            raise InputError("action_masks is for discrete actions, and this policy's are continuous. Leave it out.")
+        masks = np.asarray(action_masks)
+        if masks.shape not in ((actions.size,), (1, actions.size), (*values.shape[:-1], actions.size)):
+            raise InputError(
+                f"action_masks has shape {masks.shape}. Give a boolean for each of the {actions}: "
+                "one row of them, or a row for each observation."
+            )
+        if masks.dtype != bool and not np.isin(masks, (0, 1)).all():
+            raise InputError("action_masks holds something other than true and false, or 1 and 0. Give only those.")
+        if not masks.any(-1).all():
+            raise InputError("action_masks leaves no action open for an observation. Open at least one.")
+        return (masks[0] if masks.shape[:-1] == (1,) else masks).astype(bool)
 
 
 def load(path: str | os.PathLike[str], seed: int | None = None) -> Policy:

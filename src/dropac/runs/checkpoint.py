@@ -113,6 +113,8 @@ def read_snapshot(
     folder: RunFolder, target: CriticTarget | None = None, schedule: optax.Schedule | None = None
 ) -> Snapshot:
     """Returns the run at its last checkpoint. `target` and `schedule` are needed where the run had the user's own."""
+    if not folder.checkpoint.exists() and folder.manifest().one_step:
+        raise InputError(f"The run in {folder.path} stopped by itself, and has no critic. Train it with --steps.")
     if not folder.checkpoint.exists():
         raise InputError(f"{folder.path} has no checkpoint. Let the run go on first: dropac resume {folder.path}")
     checkpoint = Checkpoint.read_own(folder)

@@ -41,6 +41,8 @@ class Manifest:
     from_log: bool = False
     offline: bool = False
     """Whether a run from a log has yet to go online."""
+    one_step: bool = False
+    """Whether it stopped by itself on a one-step log. It then has no checkpoint."""
 
     def to_tree(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name != "config"}

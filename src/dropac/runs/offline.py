@@ -60,7 +60,7 @@ def prepare_log(log: Log, config: Config, env: Spaces | None, target: Any, sched
     spaces = spaces_of(log, env)
     learner = Learner.of(config, RowLayout.of(spaces), target, schedule)
     require_memory(learner.layout, len(log), "Train on fewer of the log's episodes or columns.")
-    trained_on, scored_on = _split(log.n_episodes, config.holdout)
+    trained_on, scored_on = split_episodes(log, config.holdout)
     # Checkpoints hold the held-out episodes, and should not hold columns that the user never chose.
     observed = replace(log, unused={})
     if config.noise is not None:
@@ -72,15 +72,16 @@ def prepare_log(log: Log, config: Config, env: Spaces | None, target: Any, sched
     return PreparedLog(spaces, learner, replay, remember(log.select(trained_on), log), validation)
 
 
-def _split(episodes: int, holdout: float) -> tuple[np.ndarray, np.ndarray]:
+def split_episodes(log: Log, holdout: float) -> tuple[np.ndarray, np.ndarray]:
     """Returns the episodes to train on, and those that score progress. The other held-out ones are left for `ope`.
 
-    The split depends on their number alone, so that `ope` can compare policies of any seed or reward on episodes
-    that none has seen.
+    The split depends on the clusters alone, so that `ope` can compare policies of any seed or reward on episodes
+    that none has seen. A cluster stays together.
     """
-    order = stream(0, Purpose.SAMPLING).permutation(episodes)
-    held_out = int(holdout * episodes)
-    return np.sort(order[held_out:]), np.sort(order[: held_out // 2])
+    count = log.episode_clusters.max() + 1
+    ranks = np.argsort(stream(0, Purpose.SAMPLING).permutation(count))[log.episode_clusters]
+    held_out = int(holdout * count)
+    return np.flatnonzero(ranks >= held_out), np.flatnonzero(ranks < held_out // 2)
 
 
 def _replay(log: Log, spaces: Spaces, learner: Learner, config: Config) -> Replay:

@@ -383,6 +383,14 @@ class Run:
             warnings.warn("The schedule has brought the learning rate to 0, so nothing was learned.", stacklevel=4)
 
 
+def require_networks(policy: Policy) -> None:
+    if policy.trees is not None:
+        raise InputError(
+            "This policy stopped by itself on a one-step log, and has no networks with which to go on learning. To "
+            "train some, give --steps or --env to train --data (in Python, a number to learn, or env= to from_log)."
+        )
+
+
 def _with_stored_ids(objects: UserObjects, manifest: Manifest) -> UserObjects:
     """Returns `objects` with the manifest's environments in place of those that the user did not give again."""
     if objects.env is None and (manifest.env or not manifest.offline):

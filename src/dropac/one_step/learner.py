@@ -1,0 +1,206 @@
+"""Learns a policy from a one-step log. It stops by itself, and cross-fits so that every row can score the result."""
+
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, logit
+
+from dropac.config import Config
+from dropac.data.logs.fingerprints import remember
+from dropac.data.logs.log import Log
+from dropac.data.logs.rows import policy_values, spaces_of
+from dropac.inference.encoder import Encoder
+from dropac.inference.policy import CrossFit, Policy, distribution_of
+from dropac.inference.spaces import Spaces
+from dropac.inference.trees import Ensemble, RewardModel, TreeActor
+from dropac.maths.distributions import SquashedGaussian
+from dropac.maths.streams import Purpose, stream
+from dropac.one_step.boosting import Term, TermFitter
+from dropac.one_step.menu import Menu
+from dropac.one_step.trust import Evidence, trust_and_offsets
+from dropac.ope.behaviour import stated_fault
+from dropac.ope.episodes import chunks
+from dropac.ope.values import Table
+
+_LARGE_LOG = 20_000
+_HUGE_LOG = 200_000
+_MOST_FEATURE_CELLS = 100_000_000
+_MOST_FEATURES = 400
+_FEWEST_ROWS_A_CATEGORY = 10
+_MOST_SCORES = 3_000_000
+"""Rows × actions. More would hardly change the trust, or the fitted logging policy."""
+_SUPPORT = 0.01
+"""An action is unsupported where its chance was below this, and below a tenth of its share of the log."""
+_LOG_SPREAD = -3.0
+"""Of a sampled continuous action, before the tanh."""
+
+
+class Learned(NamedTuple):
+    policy: Policy
+    value: float
+    """The doubly robust estimate of its mean reward, with each row scored by a policy that never saw it."""
+    trust: float
+
+
+def learn_policy(log: Log, config: Config, source: Log, report: Callable[[str], object]) -> Learned:
+    """Returns the policy learned from `log`, which is all or part of `source`. `report` gets each stage in words."""
+    spaces = spaces_of(log, None)
+    learner = _Learner(log, spaces, config)
+    everything = np.arange(len(log))
+    fold_of = learner.folds(everything, 5 if len(log) < _LARGE_LOG else 3 if len(log) < _HUGE_LOG else 2)
+    choices = np.empty(len(log), np.int32)
+    scores = np.empty(len(log))
+    for fold in range(fold_of.max() + 1):
+        report(f"learning without fold {fold + 1} of {fold_of.max() + 1}")
+        actor = learner.fit(np.flatnonzero(fold_of != fold))
+        for rows in learner.chunks(np.flatnonzero(fold_of == fold)):
+            choices[rows], scores[rows] = learner.choices_and_scores(actor, rows)
+    report("learning from every row")
+    actor = learner.fit(everything)
+    policy = Policy(
+        config=config,
+        spaces=spaces,
+        encoder=learner.encoder,
+        actor=(),
+        critics=(),
+        reward_scale=learner.reward_range,
+        value_offset=learner.lowest_reward,
+        steps=0,
+        env_id=None,
+        seen=[remember(log, source)],
+        trees=actor,
+        cross_fit=CrossFit(fold_of, choices),
+        masked=log.available is not None,
+    )
+    value = learner.lowest_reward + learner.reward_range * float(scores.mean())
+    return Learned(policy, value, float(actor.rewards.trust))
+
+
+class _Learner:
+    """Fits actors on subsets of one log's rows. What it prepares for all of them depends on no reward but the range."""
+
+    def __init__(self, log: Log, spaces: Spaces, config: Config) -> None:
+        self.log = log
+        self.config = config
+        self.rng = stream(config.seed, Purpose.FOLDS, 1)
+        self.menu = Menu.of(log, spaces.actions, self.rng)
+        self.open = np.broadcast_to(True if log.available is None else log.available, (len(log), self.menu.size))
+        self.clusters = self.rng.permutation(log.episode_clusters.max() + 1)[log.episode_clusters]
+        rewards = log.rewards
+        self.lowest_reward = float(rewards.min())
+        self.reward_range = float(np.ptp(rewards)) or 1.0
+        self.targets = (rewards - self.lowest_reward) / self.reward_range
+        self.encoder, self.kept, self.features = self._features(spaces)
+        self.fitter = TermFitter(self.features, config.seed)
+        self.support, self.propensities = self._logging_policy()
+
+    def folds(self, rows: np.ndarray, count: int) -> np.ndarray:
+        """Returns a fold for each of these rows, at its place in the log. A cluster stays together."""
+        fold_of = np.zeros(len(self.log), np.int8)
+        fold_of[rows] = np.unique(self.clusters[rows], return_inverse=True)[1] % count
+        return fold_of
+
+    def chunks(self, rows: np.ndarray) -> list[np.ndarray]:
+        return chunks(rows, max(len(self.kept), self.menu.size))
+
+    def fit(self, rows: np.ndarray) -> TreeActor:
+        """Returns the actor that these rows, and no others, give."""
+        fold_of = self.folds(rows, 4 if len(self.log) < _LARGE_LOG else 2)
+        *held_out, whole = self._reward_models(rows, fold_of)
+        trust, offsets = trust_and_offsets(self._evidence(self._sample(rows), fold_of, held_out))
+        rewards = whole._replace(trust=np.array(trust, np.float32), offsets=offsets.astype(np.float32))
+        return TreeActor(self.kept, rewards, self.support, self.menu.levels, self._level_heads())
+
+    def choices_and_scores(self, actor: TreeActor, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the actor's choice in each row, and its doubly robust score."""
+        features, places = self.features[rows], np.arange(len(rows))
+        choices = np.where(self.open[rows], actor.ranks(features), -np.inf).argmax(1)
+        predictions = actor.rewards.raw(features)
+        residuals = self.targets[rows] - predictions[places, self.menu.taken[rows]]
+        return choices, predictions[places, choices] + residuals * self._weights(rows)[places, choices]
+
+    def _features(self, spaces: Spaces) -> tuple[Encoder, np.ndarray, np.ndarray]:
+        """Returns the encoder, and the indices and values of its useful features: numbers and common categories."""
+        layout = spaces.observations
+        values = policy_values(self.log, layout)
+        moments = Encoder.identity(layout.categories).moments(values)
+        encoder = Encoder.standardising(moments.mean, moments.spread(), layout.categories)
+        is_number = np.repeat(np.equal(layout.categories, 0), np.maximum(layout.categories, 1))
+        counts = np.where(is_number, np.inf, moments.mean * len(values))
+        most = max(min(_MOST_FEATURE_CELLS // len(values), _MOST_FEATURES), is_number.sum())
+        count = np.clip((counts >= _FEWEST_ROWS_A_CATEGORY).sum(), 1, most)
+        kept = np.sort(np.argsort(-counts, kind="stable")[:count])
+        narrow = Encoder(*(None if each is None else each[kept] for each in encoder))
+        features = np.empty((len(values), len(kept)), np.float32)
+        for rows in chunks(np.arange(len(values)), len(kept)):
+            features[rows] = narrow(values[rows])
+        return encoder, kept, features
+
+    def _logging_policy(self) -> tuple[Ensemble, np.ndarray]:
+        """Returns the model of where each action is supported, and the chance of each row's action or level."""
+        log, taken = self.log, self.menu.taken
+        stated = log.log_propensities if log.discrete else None
+        is_uniform = stated is not None and np.allclose(np.exp(stated) * self.open.sum(1), 1, atol=0.02)
+        rows = self._sample(np.arange(len(log)), _MOST_SCORES // 10)
+        model = Ensemble.side_by_side([self._chance_of(each, rows, is_uniform) for each in range(self.menu.size)])
+        fitted = np.empty(len(log))
+        for rows in self.chunks(np.arange(len(log))):
+            chances = expit(model(self.features[rows])) * self.open[rows]
+            fitted[rows] = chances[np.arange(len(rows)), taken[rows]] / chances.sum(1)
+        shares = np.bincount(taken, minlength=self.menu.size) / len(log)
+        least = np.where(shares > 0, np.minimum(shares / 10, _SUPPORT), 1)
+        support = model._replace(bias=(model.bias - logit(least).clip(max=1e3)).astype(np.float32))
+        fault = "The log has no propensities"
+        if stated is not None:
+            fault = stated_fault(log, Table.of_one_state(log), lambda: float(np.log(fitted).mean())) or ""
+        if fault and log.discrete:
+            warnings.warn(f"{fault}, so those of a behaviour policy fitted to the log are used.", stacklevel=6)
+        return support, fitted if fault or stated is None else np.exp(stated)
+
+    def _chance_of(self, action: int, rows: np.ndarray, is_uniform: bool) -> Ensemble:
+        """Returns the logit of the logging policy's chance of one action, where it was open."""
+        rows = rows[self.open[rows, action]][: 0 if is_uniform else None]
+        term = Term(rows, self.menu.taken[rows] == action, np.zeros(len(rows)), np.ones(len(rows)))
+        return self.fitter.fit(term, self.clusters % 2).models[-1]
+
+    def _reward_models(self, rows: np.ndarray, fold_of: np.ndarray) -> list[RewardModel]:
+        """Fits the terms in turn, each to what the earlier ones left. Returns a model a fold, and the whole's."""
+        targets, taken = self.targets[rows], self.menu.taken[rows]
+        logits = np.zeros(len(rows))
+        terms = []
+        for factors in self.menu.basis:
+            used = np.flatnonzero(factors[taken])
+            fitted = self.fitter.fit(Term(rows[used], targets[used], logits[used], factors[taken[used]]), fold_of)
+            logits[used] = fitted.logits
+            terms.append(fitted.models)
+        offsets = np.zeros(self.menu.size)
+        ensembles = map(Ensemble.side_by_side, zip(*terms, strict=True))
+        return [RewardModel(each, self.menu.basis, np.ones(()), offsets) for each in ensembles]
+
+    def _evidence(self, rows: np.ndarray, fold_of: np.ndarray, models: list[RewardModel]) -> Evidence:
+        predictions = np.empty((len(rows), self.menu.size), np.float32)
+        usable = self.open[rows]
+        for fold, model in enumerate(models):
+            for places in self.chunks(np.flatnonzero(fold_of[rows] == fold)):
+                features = self.features[rows[places]]
+                predictions[places] = model.raw(features)
+                usable[places] &= self.support(features) >= 0
+        residuals = self.targets[rows] - predictions[np.arange(len(rows)), self.menu.taken[rows]]
+        # Rare actions' weights are capped, more loosely as the rows grow, which trades a little bias for variance.
+        cap = self.menu.size * len(rows) ** 0.25
+        return Evidence(predictions, residuals, self._weights(rows).clip(-cap, cap), usable, self.clusters[rows])
+
+    def _weights(self, rows: np.ndarray) -> np.ndarray:
+        return self.menu.smoothing()[self.menu.taken[rows]] / self.propensities[rows, None]
+
+    def _sample(self, rows: np.ndarray, scores: int = _MOST_SCORES) -> np.ndarray:
+        return np.sort(self.rng.permutation(rows)[: max(scores // self.menu.size, 5000)])
+
+    def _level_heads(self) -> np.ndarray | None:
+        if self.menu.levels is None:
+            return None
+        means = SquashedGaussian().to_latent(self.menu.levels)
+        has_spreads = isinstance(distribution_of(self.config, False), SquashedGaussian)
+        return np.hstack([means, np.full_like(means, _LOG_SPREAD)] if has_spreads else [means], dtype=np.float32)

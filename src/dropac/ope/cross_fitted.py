@@ -1,0 +1,88 @@
+"""A policy's actions in a log, such that no row's action depends on that row's reward."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dropac.data.logs.fingerprints import Fingerprints, Hashes, episode_fingerprints, seen_episodes
+from dropac.data.logs.log import Log, action_order
+from dropac.data.logs.rows import policy_values
+from dropac.errors import InputError
+from dropac.inference.fields import LogSchema
+from dropac.inference.policy import Policy
+from dropac.ope.episodes import chunks
+
+UNSEEN = -1
+
+
+class HeldOutActions(NamedTuple):
+    actions: np.ndarray
+    """[rows] labels, or [rows, dimensions] numbers."""
+    folds: np.ndarray
+    """[rows]: the fold that each row was held out in, or `UNSEEN` where the policy itself acts."""
+    doubts: list[str]
+
+
+def held_out_actions(log: Log, policy: Policy) -> HeldOutActions:
+    """Returns the actions of a policy that has a `cross_fit`. In a row that it learned from, the stored one counts."""
+    assert policy.cross_fit is not None
+    seen = seen_episodes(log, policy.seen)
+    rows = log.starts[:-1][seen.episodes]
+    places = _places(log.select(seen.episodes) if len(rows) < len(log) else log, policy.seen[0])
+    folds = np.full(len(log), UNSEEN)
+    folds[rows] = policy.cross_fit.folds[places]
+    fresh = np.flatnonzero(folds == UNSEEN)
+    stored = _stored_actions(log, policy, rows, policy.cross_fit.choices[places])
+    actions = np.concatenate([stored, own_actions(log, policy, fresh)])
+    return HeldOutActions(actions[np.argsort(np.concatenate([rows, fresh]))], folds, seen.doubts)
+
+
+def own_actions(log: Log, policy: Policy, rows: np.ndarray) -> np.ndarray:
+    """Returns the deterministic actions of the policy itself in these rows, among those that were open."""
+    layout = policy.spaces.observations
+    values, masks = policy_values(log, layout), log.available_among(policy.actions or ())
+    parts = chunks(rows, max(layout.size, policy.spaces.actions.size, *policy.config.hidden)) or [rows]
+    actions = [policy.act(values[part], None, None if masks is None else masks[part]) for part in parts]
+    return _in_order_of(log, policy, np.concatenate(actions))
+
+
+def _stored_actions(log: Log, policy: Policy, rows: np.ndarray, choices: np.ndarray) -> np.ndarray:
+    assert policy.trees is not None
+    if policy.trees.level_heads is not None:
+        levels = policy.spaces.actions.from_unit(policy.distribution.mode(policy.trees.level_heads))
+        return _in_order_of(log, policy, levels[choices])
+    masks = log.available_among(policy.actions or ())
+    if masks is not None and not masks[rows, choices].all():
+        raise InputError(
+            "The policy was trained on these rows with other open actions, so they cannot score it fairly. "
+            "Train it again with the same --available."
+        )
+    return np.array(policy.actions)[choices]
+
+
+def _in_order_of(log: Log, policy: Policy, actions: np.ndarray) -> np.ndarray:
+    """Returns the policy's actions with the dimensions in the log's order."""
+    schema = policy.spaces.observations.schema
+    if log.discrete:
+        return actions
+    actions = actions.reshape(len(actions), policy.spaces.actions.size)
+    return actions if schema is None else actions[:, np.argsort(action_order(log.schema, schema, log.actions))]
+
+
+def _places(seen: Log, stored: Fingerprints) -> np.ndarray:
+    """Returns the place of each row among the stored ones. Rewards tell equal rows apart, unless they have changed."""
+    schema = LogSchema.from_json(stored["schema"] | {"action_labels": seen.schema.action_labels})
+    matched = seen.matched_to(schema)
+    places, found = _paired(episode_fingerprints(matched), stored["contents"])
+    return places if found else _paired(episode_fingerprints(matched, with_rewards=False), stored["decisions"])[0]
+
+
+def _paired(own: Hashes, known: Hashes) -> tuple[np.ndarray, bool]:
+    """Pairs the nth of each kind in `own` with the nth in `known`. Also returns whether `known` had enough of each."""
+    own_order, known_order = np.argsort(own, kind="stable"), np.argsort(known, kind="stable")
+    kinds, known = own[own_order], known[known_order]
+    wanted = known.searchsorted(kinds) + np.arange(len(kinds)) - kinds.searchsorted(kinds)
+    last = known.searchsorted(kinds, "right") - 1
+    places = np.empty(len(own), int)
+    places[own_order] = known_order[np.minimum(wanted, last)]
+    return places, bool((wanted <= last).all())
