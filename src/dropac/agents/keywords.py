@@ -104,8 +104,8 @@ class Arguments:
 
     def config_for(self, log: "Log") -> Config:
         """Returns the config of a new run on `log`."""
-        seed = self.settings["seed"] if "seed" in self.settings else self.drawn_seed
-        return replace(Config.from_options(self.settings, log.discrete, from_log=True), seed=seed)
+        config = Config.from_options(self.settings, log.discrete, from_log=True)
+        return config if "seed" in self.settings else replace(config, seed=self.drawn_seed)
 
     def options(self, saved: Policy | None) -> Options:
         """Returns the settings of a new run: the user's, on top of those of the policy `saved`."""

@@ -24,7 +24,7 @@ from dropac.maths.stretch import stretched
 POLICY_FILE = "policy.safetensors"
 BEST_FILE = "best.safetensors"
 CLOSED_LOGIT = np.array(-1e30, np.float32)
-"""Of an action that is not open. It is finite, because log probabilities are multiplied by the zeros of one-hot actions."""
+"""Of an action that is not open. It is finite, because one-hot actions multiply log probabilities by 0."""
 _SUFFIX = ".safetensors"
 
 

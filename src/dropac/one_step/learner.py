@@ -28,7 +28,7 @@ _LARGE_LOG = 20_000
 _HUGE_LOG = 200_000
 _MOST_FEATURE_CELLS = 100_000_000
 _MOST_FEATURES = 400
-_FEWEST_ROWS_A_CATEGORY = 10
+_FEWEST_ROWS_A_CATEGORY = 20
 _MOST_SCORES = 3_000_000
 """Rows × actions. More would hardly change the trust, or the fitted logging policy."""
 _SUPPORT = 0.01
