@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dropac.data.logs.fingerprints import Fingerprints, Hashes, episode_fingerprints, seen_episodes
-from dropac.data.logs.log import Log, action_order
+from dropac.data.logs.log import Log, action_order, unknown_categories
 from dropac.data.logs.rows import policy_values
 from dropac.errors import InputError
 from dropac.inference.fields import LogSchema
@@ -13,6 +13,10 @@ from dropac.inference.policy import Policy
 from dropac.ope.episodes import chunks
 
 UNSEEN = -1
+_NOTE = (
+    "The policy was learned from rows of this log. To keep its value honest, each of those is scored by a policy that "
+    "was learned in the same way without it."
+)
 
 
 class HeldOutActions(NamedTuple):
@@ -21,27 +25,38 @@ class HeldOutActions(NamedTuple):
     folds: np.ndarray
     """[rows]: the fold that each row was held out in, or `UNSEEN` where the policy itself acts."""
     doubts: list[str]
+    notes: tuple[str, ...]
 
 
-def held_out_actions(log: Log, policy: Policy) -> HeldOutActions:
-    """Returns the actions of a policy that has a `cross_fit`. In a row that it learned from, the stored one counts."""
-    assert policy.cross_fit is not None
+def held_out_actions(log: Log, policy: Policy) -> HeldOutActions | None:
+    """Returns a cross-fitted policy's stored action in each row that it learned from, and its own in any other.
+
+    Returns None if the policy is not cross-fitted, or learned from none of these rows.
+    """
+    if policy.cross_fit is None or policy.spaces.actions.discrete != log.discrete:
+        return None
     seen = seen_episodes(log, policy.seen)
+    if not seen.episodes.any():
+        return None
     rows = log.starts[:-1][seen.episodes]
     places = _places(log.select(seen.episodes) if len(rows) < len(log) else log, policy.seen[0])
     folds = np.full(len(log), UNSEEN)
     folds[rows] = policy.cross_fit.folds[places]
     fresh = np.flatnonzero(folds == UNSEEN)
-    stored = _stored_actions(log, policy, rows, policy.cross_fit.choices[places])
-    actions = np.concatenate([stored, own_actions(log, policy, fresh)])
-    return HeldOutActions(actions[np.argsort(np.concatenate([rows, fresh]))], folds, seen.doubts)
+    actions = _stored_actions(log, policy, rows, policy.cross_fit.choices[places])
+    notes: tuple[str, ...] = (_NOTE,)
+    if len(fresh):
+        actions = np.concatenate([actions, own_actions(log, policy, fresh)])[np.argsort(np.concatenate([rows, fresh]))]
+        notes += unknown_categories(log.schema, LogSchema.from_json(policy.seen[0]["schema"]))
+    return HeldOutActions(actions, folds, seen.doubts, notes)
 
 
 def own_actions(log: Log, policy: Policy, rows: np.ndarray) -> np.ndarray:
     """Returns the deterministic actions of the policy itself in these rows, among those that were open."""
     layout = policy.spaces.observations
-    values, masks = policy_values(log, layout), log.available_among(policy.actions or ())
-    parts = chunks(rows, max(layout.size, policy.spaces.actions.size, *policy.config.hidden)) or [rows]
+    values = policy_values(log, layout)
+    masks = log.available_among(policy.actions or ())
+    parts = chunks(rows, max(layout.size, policy.spaces.actions.size, *policy.config.hidden))
     actions = [policy.act(values[part], None, None if masks is None else masks[part]) for part in parts]
     return _in_order_of(log, policy, np.concatenate(actions))
 

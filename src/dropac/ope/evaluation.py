@@ -17,6 +17,7 @@ from dropac.inference.policy import Policy
 from dropac.maths.intervals import Bootstrap
 from dropac.maths.streams import Purpose, derived_seed, stream
 from dropac.ope.behaviour import stated_fault
+from dropac.ope.cross_fitted import held_out_actions
 from dropac.ope.episodes import horizon, on_rows
 from dropac.ope.estimators import temporal_differences
 from dropac.ope.outcomes import OutcomeModel
@@ -203,13 +204,13 @@ def _check_outcome_model(model: OutcomeModel, log: Log, q_function: object) -> N
         raise InputError("An outcome model is for a one-step log, and takes the place of q_function. Leave it out.")
 
 
-def _unseen(log: Log, candidates: list[Candidate]) -> tuple[Log, list[Candidate]]:
-    """Returns the episodes that no policy was trained or selected on, and the policies as they act in those."""
+def unseen_episodes(log: Log, policies: Sequence[Any]) -> tuple[np.ndarray, list[str]]:
+    """Returns a mask of the episodes that can score all these policies fairly, and any doubts about that."""
     seen = np.zeros(log.n_episodes, bool)
     doubts: list[str] = []
-    for candidate in candidates:
-        if isinstance(candidate.policy, Policy):
-            found = seen_episodes(log, candidate.policy.seen)
+    for policy in policies:
+        if isinstance(policy, Policy) and policy.cross_fit is None:
+            found = seen_episodes(log, policy.seen)
             seen |= found.episodes
             doubts += found.doubts
     seen = np.isin(log.episode_clusters, log.episode_clusters[seen])
@@ -218,12 +219,24 @@ def _unseen(log: Log, candidates: list[Candidate]) -> tuple[Log, list[Candidate]
             "No episode is left to score: a policy was trained or selected on every one in this log, and would "
             "look better than it is. Use other episodes, or train with some held out."
         )
-    rows = on_rows(log, ~seen) if seen.any() else slice(None)
-    candidates = [
-        each._replace(policy=Listed(listed(each.policy, log).entries[rows])) if is_listed(each.policy) else each
-        for each in candidates
-    ]
-    return replace(log.select(~seen) if seen.any() else log, doubts=(*log.doubts, *doubts)), candidates
+    return ~seen, doubts
+
+
+def _unseen(log: Log, candidates: list[Candidate]) -> tuple[Log, list[Candidate]]:
+    """Returns the episodes that no policy was trained or selected on, and the policies as they act in those."""
+    unseen, doubts = unseen_episodes(log, [each.policy for each in candidates])
+    rows = slice(None) if unseen.all() else on_rows(log, unseen)
+    notes = log.notes
+    acting = []
+    for each in candidates:
+        if is_listed(each.policy):
+            each = each._replace(policy=Listed(listed(each.policy, log).entries[rows]))
+        elif isinstance(each.policy, Policy) and (held_out := held_out_actions(log, each.policy)):
+            each = each._replace(policy=Listed(held_out.actions[rows]))
+            doubts += held_out.doubts
+            notes = tuple(dict.fromkeys([*notes, *held_out.notes]))
+        acting.append(each)
+    return replace(log if unseen.all() else log.select(unseen), doubts=(*log.doubts, *doubts), notes=notes), acting
 
 
 def _bootstrap(log: Log, candidates: list[Candidate], stochastic: bool, seed: int) -> Bootstrap:

@@ -194,17 +194,21 @@ def _of_dropac_policy(log: Log, policy: Policy, stochastic: bool, rng: np.random
         raise InputError(f"The policy has {actions}, unlike the log. If they are the same, give --actions {kind}.")
     values = policy_values(log, layout)
     batches = _batches(log, width=max(layout.size, actions.size, *policy.config.hidden))
+    masks = log.available_among(policy.actions or ())
+
+    def head(rows: np.ndarray) -> np.ndarray:
+        return policy.head(values[rows], None if masks is None else masks[rows])
 
     def probabilities(rows: np.ndarray) -> tuple[np.ndarray, Labels]:
         assert isinstance(actions, Choices)
-        return np.exp(Categorical().log_probs(policy.head(values[rows]).astype(float))), actions.labels.tolist()
+        return np.exp(Categorical().log_probs(head(rows).astype(float))), actions.labels.tolist()
 
     if not log.discrete:
         decisions = _of_continuous_dropac_policy(log, policy, values, batches, rng if stochastic else None)
     elif stochastic:
         decisions = from_probabilities(log, probabilities, batches, rng)
     else:
-        decisions = from_choices(log, lambda rows: policy.act(values[rows]), batches, rng)
+        decisions = from_choices(log, lambda rows: actions.from_unit(Categorical().mode(head(rows))), batches, rng)
     unknown = () if layout.schema is None else unknown_categories(log.schema, layout.schema)
     return decisions._replace(notes=decisions.notes + unknown)
 
