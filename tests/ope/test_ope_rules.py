@@ -163,7 +163,7 @@ def test_the_page(cli, capsys):
     page = (cli.folder / "out/page.html").read_text()
     assert "<h1>The rule in column “plan” is better than what was done.</h1>" in page
     assert "Always choosing “&lt;script&gt;call”" in page and "<script" not in page
-    assert "beats the best single action" in page and "WDR" not in page.partition("<footer>")[0]
+    assert "beats the best single action" in page and "wdr" not in page.partition("<footer>")[0]
     ope("--policy constant:letter --policy uniform --report out/page.html")
     assert "is not clearly better or worse" in (cli.folder / "out/page.html").read_text()
     (cli.folder / "mine.html").write_text("<p>Mine</p>")

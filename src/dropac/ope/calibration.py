@@ -2,7 +2,7 @@
 
 A policy often knows something that the outcome model does not, so the model is too low on the actions that it
 picks. Weights repair that only with noise. Correcting the model first leaves them less to do, and makes it safe to
-shrink them.
+shrink them. This is the targeting step of van der Laan & Rubin (2006), cross-fitted.
 """
 
 from typing import NamedTuple
@@ -65,7 +65,7 @@ def corrected_values(outcomes: Outcomes, decisions: Decisions, weights: Weights)
         q[scored] = corrected[scored, 0]
         v[scored] = means[scored]
         fold_values.append(means.mean())
-    return Values(q, v, outcomes.name, np.array(fold_values), models=outcomes.shares)
+    return Values(q, v, outcomes.name, np.array(fold_values), models=outcomes.shares, targeted=True)
 
 
 def _inputs(outcomes: Outcomes, decisions: Decisions, link: _Link) -> tuple[np.ndarray, np.ndarray]:

@@ -23,7 +23,7 @@ from dropac.ope.episodes import (
 from dropac.ope.values import Values
 from dropac.ope.weights import Weights
 
-_DROS_SCALES = (np.inf, 100, 30, 10, 3, 1, 0.5)
+_DROS_SCALES = (100, 30, 10, 3, 1, 0.5)
 """The choices of λ, over the square of a large weight."""
 _MRDR_FOLDS = 5
 _MRDR_EPISODES_A_PARAMETER = 15
@@ -100,20 +100,20 @@ def magic_blend(partial_wdr: np.ndarray) -> np.ndarray:
 def doubly_robust_with_shrinkage(weights: Weights, values: Values) -> float:
     """DRos (Su, Dimakopoulou, Krishnamurthy & Dudík 2020), for one step: DR with each weight w as λw / (w² + λ).
 
-    λ has the least estimated squared error. The bias is the distance from WDR, and counts with a part of its own
-    noise, so that a bias which the log cannot rule out is not taken to be 0.
+    λ has the least estimated squared error. The bias is the distance from the estimate with no shrinkage. It counts
+    twice, and with a part of its own noise, so that a bias which the log cannot rule out is not taken to be 0.
     """
-    shares = weights.shares
-    surprises = temporal_differences(weights, values)
-    whole = shares * surprises
-    squared_sizes = np.square(shares / max(typical_size(shares), 1e-300))
-
-    def squared_error(terms: np.ndarray) -> float:
-        lost = whole - terms
-        return lost.sum() ** 2 + len(terms) * (terms.var() + lost.var() / 2)
-
-    shrunk = min((whole / (1 + squared_sizes / scale) for scale in _DROS_SCALES), key=squared_error)
-    return float(direct_method(weights, values).mean() + shrunk.sum())
+    whole = weights.shares * temporal_differences(weights, values)
+    squared_sizes = np.square(weights.shares / max(typical_size(weights.shares), 1e-300))
+    # A targeted Q̂ has already taken in what the whole weights would add, and with less noise.
+    unshrunk = 0.0 if values.targeted else whole.sum()
+    choices = [(len(whole) * whole.var(), unshrunk)]
+    for scale in _DROS_SCALES:
+        terms = whole / (1 + squared_sizes / scale)
+        noise = len(terms) * (terms.var() + (whole - terms).var() / 2)
+        choices.append((noise + 2 * (terms.sum() - unshrunk) ** 2, terms.sum()))
+    _, correction = min(choices)
+    return float(direct_method(weights, values).mean() + correction)
 
 
 def more_robust_doubly_robust(weights: Weights, values: Values, decisions: Decisions, seed: int) -> np.ndarray:

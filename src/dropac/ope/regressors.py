@@ -31,7 +31,7 @@ _ROWS_A_THREAD = 50_000
 _MOST_LINEAR_CELLS = 1_500_000
 _MOST_COEFFICIENTS = 2**16 - 15
 _PENALTIES = (3000.0, 300.0, 60.0, 12.0, 2.5, 0.5)
-_DEVIATIONS_KEPT = 4
+_DEVIATIONS_KEPT = 3
 _INTERCEPT = 10.0
 """The constant feature. It is large, so that the penalty hardly shrinks an action's own level."""
 

@@ -45,6 +45,8 @@ class Values(NamedTuple):
     """How far a table's value was moved by drawing its cells together, which the folds do not show."""
     models: dict[QSource, float] | None = None
     """Each outcome model's share, if they are a blend."""
+    targeted: bool = False
+    """Whether Q̂ was corrected so that its importance-weighted errors average 0."""
 
 
 class Table(NamedTuple):
