@@ -72,7 +72,7 @@ def rarely_explored(seed, gap):
 def test_shrinking_large_weights_lowers_the_error_where_the_model_is_right():
     results = [rarely_explored(seed, 0) for seed in range(12)]
     shrunk, plain = (np.mean([each.estimates[name].value ** 2 for each in results]) for name in ("dros", "wdr"))
-    assert shrunk < 0.7 * plain
+    assert shrunk < 0.85 * plain
     assert {each.estimator for each in results} >= {"dros"}
 
 

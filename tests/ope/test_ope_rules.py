@@ -54,6 +54,11 @@ def test_every_form_of_one_rule_has_its_value(form):
     assert (result.value, result.verdict) == (pytest.approx(1, abs=1e-3), "better")
 
 
+def test_a_parameter_gets_its_own_column_and_not_the_only_observation():
+    log = read(TABLE.assign(noise=TABLE.index % 2), obs="noise")
+    assert evaluate(log, FORMS["one parameter"]).value == pytest.approx(1, abs=1e-3)
+
+
 def test_a_constant_and_its_cost():
     free, costly = (evaluate(read(TABLE, action_cost=cost), "constant:call").value for cost in (None, {"call": 0.25}))
     assert (free, costly) == pytest.approx(((TABLE.Age > 50).mean(), free - 0.25), abs=1e-3)

@@ -80,7 +80,8 @@ def _inputs(outcomes: Outcomes, decisions: Decisions, link: _Link) -> tuple[np.n
         return own, np.broadcast_to(0.0, own.shape)
     every = link.forward(outcomes.of_every_action)
     own = np.take_along_axis(every, np.column_stack([log.actions, decisions.actions]), 1)
-    second, best = np.partition(every, -2)[:, -2:].T[..., None]
+    ranked = np.partition(every, -2)
+    second, best = ranked[:, -2:-1], ranked[:, -1:]
     return own, np.where(own >= best, second, best)
 
 

@@ -204,7 +204,7 @@ class _LabelMatcher:
             return ()
         example = next(iter(self.strangers))
         found = f"The policy gives the action {example!r}, but the log has the {Choices(self.labels)}."
-        is_score = isinstance(example, float) and not example.is_integer()
+        is_score = isinstance(example, float) and example % 1 != 0
         if is_score or (not self.any_found and isinstance(example, str) != isinstance(self.labels[0], str)):
             raise InputError(
                 f"{found} Make the policy give the log's labels, and not indices, scores or names of its own. "

@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias, cast, overload
+from typing import cast, overload
 
 import numpy as np
 
 from dropac.checks import Count, Whole, checked
-from dropac.data.logs.fingerprints import seen_episodes
 from dropac.data.logs.log import Log
 from dropac.data.logs.read import LogSource, read_log
 from dropac.errors import InputError
@@ -17,22 +15,19 @@ from dropac.inference.policy import Policy
 from dropac.maths.intervals import Bootstrap
 from dropac.maths.streams import Purpose, derived_seed, stream
 from dropac.ope.behaviour import stated_fault
-from dropac.ope.cross_fitted import held_out_actions
+from dropac.ope.candidates import Candidate, Policies, QFunction, candidates_of, lists_actions, on_unseen_episodes
 from dropac.ope.episodes import horizon, on_rows
 from dropac.ope.estimators import temporal_differences
 from dropac.ope.outcomes import OutcomeModel
 from dropac.ope.plot import check_output_path
-from dropac.ope.policies import UNIFORM, PolicyLike, decide, is_sampled, remembered_schema, resolve
+from dropac.ope.policies import PolicyLike, decide, is_sampled, remembered_schema
 from dropac.ope.regressors import CANDIDATES
 from dropac.ope.report import write_report
 from dropac.ope.results import Evaluation, Ranking
-from dropac.ope.rules import Listed, is_listed, listed
-from dropac.ope.scorer import Candidate, QFunction, Scorer, policy_weights
+from dropac.ope.scorer import Scored, Scorer, policy_weights
 from dropac.ope.values import FitOptions, Table, Values, q_model
 from dropac.ope.weights import Weights
 from dropac.settings import Device
-
-Policies: TypeAlias = list[Any] | tuple[PolicyLike, ...] | Mapping[str, PolicyLike]
 
 _SAMPLED_GROUPS = 100
 """The bootstrap's groups of episodes, when a policy must be sampled many times on each of them."""
@@ -117,23 +112,36 @@ def evaluate(
     assumed = checked("assume_no_confounding", assume_no_confounding, bool)
     if report is not None:
         check_output_path(Path(report), "report", (".html", ".htm"))
-    several = isinstance(policy, list | tuple | Mapping) and not _lists_actions(policy)
-    candidates = _candidates(cast(Policies, policy if several else [policy]), q_function)
+    several = isinstance(policy, list | tuple | Mapping) and not lists_actions(policy)
+    candidates = candidates_of(cast(Policies, policy if several else [policy]), q_function)
     whole = log if isinstance(log, Log) else read_log(log, like=remembered_schema(each.policy for each in candidates))
     _check_outcome_model(outcome_model, whole, q_function)
-    unseen, candidates = _unseen(whole, candidates)
+    scorer, scored = _score(whole, candidates, options, float(gamma), stochastic, assumed, outcome_model)
+    if report is not None:
+        write_report(Path(report), scorer, scored)
+    return scorer.ranking(scored) if several else scored[0].result
+
+
+def _score(
+    log: Log,
+    candidates: list[Candidate],
+    options: FitOptions,
+    gamma: float,
+    stochastic: bool,
+    assume_no_confounding: bool,
+    outcome_model: OutcomeModel,
+) -> tuple[Scorer, list[Scored]]:
+    """Scores policies on the episodes that none of them saw. The scorer can go on to score others on the same."""
+    unseen, candidates = on_unseen_episodes(log, candidates)
     bootstrap = _bootstrap(unseen, candidates, stochastic, options.seed)
     groups = on_rows(unseen, bootstrap.group_of)
     # Every policy acts before anything is fitted, so that a mistake in the last one costs no waiting.
     decisions = [
         decide(unseen, each.policy, stochastic, stream(options.seed, Purpose.PREDICTION), groups) for each in candidates
     ]
-    left_out = whole.n_episodes - unseen.n_episodes
-    scorer = Scorer(unseen, left_out, float(gamma), bootstrap, options, assumed, outcome_model)
-    scored = list(map(scorer.score, candidates, decisions))
-    if report is not None:
-        write_report(Path(report), scorer, scored, decisions)
-    return scorer.ranking(scored) if several else scored[0].result
+    left_out = log.n_episodes - unseen.n_episodes
+    scorer = Scorer(unseen, left_out, gamma, bootstrap, options, assume_no_confounding, outcome_model)
+    return scorer, list(map(scorer.score, candidates, decisions))
 
 
 def quick_value(log: Log, policy: Policy, gamma: float, options: FitOptions) -> float:
@@ -162,38 +170,6 @@ def logged_value(log: Log, gamma: float) -> float:
     return float(weights.shares @ (weights.discounts * log.rewards))
 
 
-def _candidates(policies: Policies, q_function: QFunction | Sequence[QFunction | None] | None) -> list[Candidate]:
-    if not policies:
-        raise InputError("There is no policy to evaluate. Give one or more.")
-    named = policies if isinstance(policies, Mapping) else dict(zip(_names(policies), policies, strict=True))
-    functions = list(q_function) if isinstance(q_function, Sequence) else [q_function] * len(named)
-    if len(functions) != len(named) or not all(each is None or callable(each) for each in functions):
-        raise InputError("q_function must be a function of observations and actions, or a list with one a policy.")
-    pairs = zip(named.items(), functions, strict=True)
-    return [Candidate(str(name), *resolve(policy), function) for (name, policy), function in pairs]
-
-
-def _names(policies: Sequence[PolicyLike]) -> list[str]:
-    names = list(map(_name, policies))
-    return [name if names.count(name) == 1 else f"{name} {place}" for place, name in enumerate(names, 1)]
-
-
-def _name(policy: PolicyLike) -> str:
-    if isinstance(policy, str | os.PathLike):
-        return os.fspath(policy)
-    own = getattr(policy, "name" if is_listed(policy) else "__name__", None)
-    return own if own and isinstance(own, str) else type(policy).__name__
-
-
-def _lists_actions(policy: object) -> bool:
-    """Whether a list holds each row's action or probabilities, and not policies. Labels recur; paths do not."""
-    if not isinstance(policy, list) or not policy:
-        return False
-    if all(isinstance(each, str) for each in policy):
-        return len(set(policy)) < len(policy) and not any(each == UNIFORM or is_listed(each) for each in set(policy))
-    return isinstance(policy[0], int | float | np.generic | list)
-
-
 def _check_outcome_model(model: OutcomeModel, log: Log, q_function: object) -> None:
     if isinstance(model, str) or not hasattr(model, "fit"):
         if model == "auto":
@@ -202,41 +178,6 @@ def _check_outcome_model(model: OutcomeModel, log: Log, q_function: object) -> N
             raise InputError(f"outcome_model is {model!r}. Give auto, {', '.join(CANDIDATES)} or a regressor.")
     if horizon(log) > 1 or q_function is not None:
         raise InputError("An outcome model is for a one-step log, and takes the place of q_function. Leave it out.")
-
-
-def unseen_episodes(log: Log, policies: Sequence[Any]) -> tuple[np.ndarray, list[str]]:
-    """Returns a mask of the episodes that can score all these policies fairly, and any doubts about that."""
-    seen = np.zeros(log.n_episodes, bool)
-    doubts: list[str] = []
-    for policy in policies:
-        if isinstance(policy, Policy) and policy.cross_fit is None:
-            found = seen_episodes(log, policy.seen)
-            seen |= found.episodes
-            doubts += found.doubts
-    seen = np.isin(log.episode_clusters, log.episode_clusters[seen])
-    if seen.all():
-        raise InputError(
-            "No episode is left to score: a policy was trained or selected on every one in this log, and would "
-            "look better than it is. Use other episodes, or train with some held out."
-        )
-    return ~seen, doubts
-
-
-def _unseen(log: Log, candidates: list[Candidate]) -> tuple[Log, list[Candidate]]:
-    """Returns the episodes that no policy was trained or selected on, and the policies as they act in those."""
-    unseen, doubts = unseen_episodes(log, [each.policy for each in candidates])
-    rows = slice(None) if unseen.all() else on_rows(log, unseen)
-    notes = log.notes
-    acting = []
-    for each in candidates:
-        if is_listed(each.policy):
-            each = each._replace(policy=Listed(listed(each.policy, log).entries[rows]))
-        elif isinstance(each.policy, Policy) and (held_out := held_out_actions(log, each.policy)):
-            each = each._replace(policy=Listed(held_out.actions[rows]))
-            doubts += held_out.doubts
-            notes = tuple(dict.fromkeys([*notes, *held_out.notes]))
-        acting.append(each)
-    return replace(log if unseen.all() else log.select(unseen), doubts=(*log.doubts, *doubts), notes=notes), acting
 
 
 def _bootstrap(log: Log, candidates: list[Candidate], stochastic: bool, seed: int) -> Bootstrap:

@@ -192,6 +192,12 @@ class Estimates:
             name = "dros"
         return name, draws[name]
 
+    def wdr_terms(self, steps: int) -> np.ndarray:
+        """Returns one term for each episode. They add up to WDR over this many steps."""
+        weights, log = self.weights, self.weights.log
+        corrections = episode_sums(log, weights.shares * (weights.steps < steps) * self.differences)
+        return estimators.direct_method(weights, self.values) / log.n_episodes + corrections
+
     def _shrinkage_helps(self, draws: dict[str, Draws]) -> bool:
         """Whether some weights are large, and DRos found that shrinking them lowers the error."""
         shares = self.weights.shares
@@ -213,11 +219,9 @@ class Estimates:
         """Returns WDR over this many steps, with Q̂ for the rest."""
         weights, log = self.weights, self.weights.log
         shares = weights.shares * (weights.steps < steps)
-        terms = estimators.direct_method(weights, self.values) / log.n_episodes
-        terms = terms + episode_sums(log, shares * self.differences)
         draws = Draws(
             self.partial_wdr[np.searchsorted(self.lengths, steps)],
-            _degrees_of_freedom(terms, self.bootstrap),
+            _degrees_of_freedom(self.wdr_terms(steps), self.bootstrap),
             _large_term(shares, self.differences * (censoring_weights(log) > 0)),
             self._kernel_bias(steps),
         )

@@ -4,6 +4,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -15,7 +16,6 @@ from dropac.data.logs.log import Log, action_order, unknown_categories
 from dropac.data.logs.rows import policy_values
 from dropac.envs.spaces import describe
 from dropac.errors import InputError, fault_in_words
-from dropac.inference.actions import Choices
 from dropac.inference.fields import LogSchema
 from dropac.inference.policy import BEST_FILE, POLICY_FILE, Policy, find_policy_file, load
 from dropac.maths.distributions import Categorical
@@ -32,7 +32,7 @@ from dropac.ope.decisions import (
     uniform_decisions,
 )
 from dropac.ope.episodes import chunks
-from dropac.ope.rules import Listed, as_array, calls_by_name, is_listed, model_frames
+from dropac.ope.rules import BY_POSITION, Listed, as_array, is_listed, model_frames, observations_of, ways_to_call
 
 UNIFORM = "uniform"
 
@@ -136,33 +136,24 @@ def _of_users_policy(
 def _of_function(
     log: Log, function: Callable[..., Any], batches: list[np.ndarray], sampled: bool, rng: np.random.Generator
 ) -> Decisions:
-    """Nothing in a function says what it reads. So it gets `log.observations`, and if that fails, named columns."""
-    observations = observations_of(log)
-
-    def decisions(call: OfRows, batches: list[np.ndarray]) -> Decisions:
-        return _of_output(log, lambda rows: for_rows(log, call(rows), rows), batches, sampled, rng)
-
-    faults: list[Exception] = []
-    try:
-        return decisions(lambda rows: function(observations(rows)), batches)
-    except Exception as fault:
-        faults.append(fault)
+    """Nothing in a function says what it reads, so the first way to call it that raises no error is taken."""
     # As many rows as memory allows, so that a rule such as "above the median" sees the whole table.
     large = batches if sampled else chunks(np.arange(len(log)), 1 + len(log.schema.action_labels or ()) // 4)
-    for call in calls_by_name(log, function):
+    faults: dict[str, Exception] = {}
+    for way, call in ways_to_call(log, function):
         try:
-            return decisions(call, large)
+            act = partial(_output_for, log, call)
+            return _of_output(log, act, batches if way == BY_POSITION else large, sampled, rng)
+        except InputError:
+            raise
         except Exception as fault:
-            faults.append(fault)
-    raise _most_telling(faults)
+            faults[way] = fault
+    found = " ".join(f"Given {way}: {fault_in_words(fault)}." for way, fault in faults.items())
+    raise InputError(f"The policy's function failed. {found}") from next(iter(faults.values()))
 
 
-def _most_telling(faults: list[Exception]) -> Exception:
-    """A call that ran and gave a wrong result was the way that the function was meant to be called."""
-    ran = [fault for fault in faults if isinstance(fault, InputError)]
-    ways = "log.observations", "named columns", "one row"
-    found = " ".join(f"Given {way}: {fault_in_words(fault)}." for way, fault in zip(ways, faults, strict=True))
-    return ran[0] if ran else InputError(f"The policy's function failed. {found}")
+def _output_for(log: Log, call: OfRows, rows: np.ndarray) -> np.ndarray:
+    return for_rows(log, call(rows), rows)
 
 
 def _of_output(log: Log, act: OfRows, batches: list[np.ndarray], sampled: bool, rng: np.random.Generator) -> Decisions:
@@ -193,22 +184,22 @@ def _of_dropac_policy(log: Log, policy: Policy, stochastic: bool, rng: np.random
         kind = "discrete" if actions.discrete else "continuous"
         raise InputError(f"The policy has {actions}, unlike the log. If they are the same, give --actions {kind}.")
     values = policy_values(log, layout)
-    batches = _batches(log, width=max(layout.size, actions.size, *policy.config.hidden))
     masks = log.available_among(policy.actions or ())
+    batches = _batches(log, width=max(layout.size, actions.size, *policy.config.hidden))
 
-    def head(rows: np.ndarray) -> np.ndarray:
-        return policy.head(values[rows], None if masks is None else masks[rows])
+    def open_in(rows: np.ndarray) -> np.ndarray | None:
+        return None if masks is None else masks[rows]
 
     def probabilities(rows: np.ndarray) -> tuple[np.ndarray, Labels]:
-        assert isinstance(actions, Choices)
-        return np.exp(Categorical().log_probs(head(rows).astype(float))), actions.labels.tolist()
+        head = policy.head(values[rows], open_in(rows))
+        return np.exp(Categorical().log_probs(head.astype(float))), policy.actions or ()
 
     if not log.discrete:
         decisions = _of_continuous_dropac_policy(log, policy, values, batches, rng if stochastic else None)
     elif stochastic:
         decisions = from_probabilities(log, probabilities, batches, rng)
     else:
-        decisions = from_choices(log, lambda rows: actions.from_unit(Categorical().mode(head(rows))), batches, rng)
+        decisions = from_choices(log, lambda rows: policy.act(values[rows], None, open_in(rows)), batches, rng)
     unknown = () if layout.schema is None else unknown_categories(log.schema, layout.schema)
     return decisions._replace(notes=decisions.notes + unknown)
 
@@ -229,11 +220,6 @@ def _of_continuous_dropac_policy(
     return decisions._replace(
         log_prob=np.concatenate([policy.log_prob(values[rows], logged[rows]) for rows in batches])
     )
-
-
-def observations_of(log: Log) -> OfRows:
-    """Returns the function that gives some rows of `log.observations`, without building all of them."""
-    return lambda rows: log.one_hot(log.values[rows])
 
 
 def for_rows(log: Log, output: ArrayLike, rows: np.ndarray) -> np.ndarray:

@@ -10,11 +10,12 @@ import numpy as np
 
 from dropac.data.logs.log import Log
 from dropac.inference.archive import write_atomically
+from dropac.ope.candidates import Candidate
 from dropac.ope.decisions import Decisions, single_action
 from dropac.ope.plot import TITLE
 from dropac.ope.results import Evaluation
 from dropac.ope.rules import COLUMN, CONSTANT, outcome_columns
-from dropac.ope.scorer import Candidate, Scored, Scorer
+from dropac.ope.scorer import Scored, Scorer
 
 _MOST_ACTIONS = 8
 _ESTIMATORS = {
@@ -71,7 +72,7 @@ class _Scale(NamedTuple):
         return round(float(np.clip(100 * (value - self.low) / (self.high - self.low), 0, 100)), 2)
 
 
-def write_report(path: Path, scorer: Scorer, scored: list[Scored], decisions: list[Decisions]) -> None:
+def write_report(path: Path, scorer: Scorer, scored: list[Scored]) -> None:
     """Scores the log's commonest actions beside these policies, and writes a page that needs no other file."""
     import jinja2
 
@@ -82,7 +83,7 @@ def write_report(path: Path, scorer: Scorer, scored: list[Scored], decisions: li
     ]
     best = max(scored, key=_merit)
     best_single = max(singles, key=_merit, default=None)
-    shares = [_action_shares(each, actions) for each in decisions]
+    shares = [_action_shares(each.decisions, actions) for each in scored]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("dropac.ope", ""), autoescape=True, undefined=jinja2.StrictUndefined
     )

@@ -12,7 +12,7 @@ Verdict = Literal["better", "worse", "cannot tell"]
 QSource = Literal["table", "trees", "linear", "network", "regressor", "given"]
 
 
-class _Fields:
+class Fields:
     def __getitem__(self, name: str) -> Any:
         """Returns a field by name, so that code written for the JSON works on a result too."""
         return vars(self)[name]
@@ -23,7 +23,7 @@ class _Fields:
 
 
 @dataclass(frozen=True)
-class Estimate(_Fields):
+class Estimate(Fields):
     """One estimator's result."""
 
     value: float
@@ -37,7 +37,7 @@ class Estimate(_Fields):
 
 
 @dataclass(frozen=True)
-class Balance(_Fields):
+class Balance(Fields):
     """How far the rows that follow a policy differ from all rows in one column, in standard deviations."""
 
     column: str
@@ -47,7 +47,7 @@ class Balance(_Fields):
 
 
 @dataclass(frozen=True)
-class Evaluation(_Fields):
+class Evaluation(Fields):
     """One policy's value, and how far to believe it."""
 
     policy: str
@@ -87,10 +87,12 @@ class Evaluation(_Fields):
     """In standard deviations of the logged actions, if the policy was smoothed."""
     log_weights: np.ndarray = field(repr=False, compare=False)
     """The logarithm of each episode's importance weight. It is not in the JSON."""
+    episode_values: np.ndarray = field(repr=False, compare=False)
+    """Each episode's doubly robust term. Their mean over a segment estimates the value there. Not in the JSON."""
 
 
 @dataclass(frozen=True)
-class Comparison(_Fields):
+class Comparison(Fields):
     """One policy's value less another's, paired by episode."""
 
     policy: str
@@ -101,7 +103,7 @@ class Comparison(_Fields):
 
 
 @dataclass(frozen=True)
-class Ranking(_Fields):
+class Ranking(Fields):
     """Several policies, scored on the same episodes."""
 
     policies: list[Evaluation]

@@ -1,10 +1,11 @@
 """Rules as people have them: a column, a constant, a list with one entry for each row, or a function of columns."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +17,13 @@ from dropac.ope.decisions import OfRows
 
 COLUMN = "column:"
 CONSTANT = "constant:"
+BY_POSITION = "log.observations"
+_NAMES_OF_A_BATCH = ("obs", "observation", "observations", "state", "states", "context", "features", "s", "x")
+"""A single parameter with such a name stands for all the columns, even if one column has that name too."""
 
 
-class Listed(NamedTuple):
+@dataclass(frozen=True)
+class Listed:
     """A policy that is written out: an action, or every action's probability, for each row of a log."""
 
     entries: np.ndarray
@@ -28,11 +33,13 @@ def is_listed(policy: Any) -> bool:
     """Whether a policy is `column:NAME`, `constant:LABEL`, an array, a Series or a data frame."""
     if isinstance(policy, str):
         return policy.startswith((COLUMN, CONSTANT))
-    return isinstance(policy, list) or (hasattr(policy, "__array__") and np.ndim(policy) > 0)
+    return isinstance(policy, Listed | list) or (hasattr(policy, "__array__") and np.ndim(policy) > 0)
 
 
 def listed(policy: Any, log: Log) -> Listed:
     """Returns such a policy's entries, in the order of the log's rows."""
+    if isinstance(policy, Listed):
+        return policy
     if not isinstance(policy, str):
         return Listed(_in_log_order(policy, log))
     if policy.startswith(COLUMN):
@@ -97,34 +104,54 @@ def as_array(output: Any, log: Log) -> np.ndarray:
     return ordered
 
 
-def calls_by_name(log: Log, function: Callable[..., Any]) -> Iterator[OfRows]:
-    """Yields the ways in which a function may read named columns: all rows at once, and then one row at a time.
+def observations_of(log: Log) -> OfRows:
+    """Returns the function that gives some rows of `log.observations`, without building all of them."""
+    return lambda rows: log.one_hot(log.values[rows])
 
-    If its parameters are named after columns, it gets those. Otherwise it gets a data frame, or a dict for one row.
-    """
+
+def ways_to_call(log: Log, function: Callable[..., Any]) -> Iterator[tuple[str, OfRows]]:
+    """Yields the name of each way in which a function may read some rows, and that call, the likeliest first."""
     names = _parameter_columns(log, function)
-    columns = log.columns(list((names or _spellings(log)).values()))
+    observations = observations_of(log)
 
-    def call(cells: Mapping[str, Any], whole: Callable[[Any], Any]) -> Any:
-        return function(**{name: cells[column] for name, column in names.items()}) if names else function(whole(cells))
+    def with_keywords(cells: dict[str, Any]) -> Any:
+        return function(**{name: cells[column] for name, column in names.items()})
 
-    def cells_of(rows: np.ndarray | int) -> dict[str, Any]:
+    if names:
+        yield from _calls_by_name(log, names.values(), with_keywords, dict)
+    if len(names) <= 1:
+        yield BY_POSITION, lambda rows: function(observations(rows))
+    if not names:
+        yield from _calls_by_name(log, _spellings(log).values(), function, _data_frame)
+
+
+def _calls_by_name(
+    log: Log, names: Iterable[str], call: Callable[[Any], Any], as_table: Callable[[dict[str, Any]], Any]
+) -> Iterator[tuple[str, OfRows]]:
+    columns = log.columns(names)
+
+    def cells(rows: np.ndarray | int) -> dict[str, Any]:
         return {name: column[rows] for name, column in columns.items()}
 
-    yield lambda rows: call(cells_of(rows), _data_frame)
-    yield lambda rows: [call(cells_of(row), dict) for row in rows.tolist()]
+    yield "named columns", lambda rows: call(as_table(cells(rows)))
+    yield "one row at a time", lambda rows: [call(cells(row)) for row in rows.tolist()]
 
 
 def _parameter_columns(log: Log, function: Callable[..., Any]) -> dict[str, str]:
-    """Returns the column for each parameter that has no default, or nothing if one of them names no column."""
+    """Returns the column for each parameter that has no default, or nothing if the function takes a whole table."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return {}
+    needed = [each.name for each in parameters if each.default is each.empty and not str(each).startswith("*")]
     spellings = _spellings(log)
-    parameters = inspect.signature(function).parameters.values()
-    needed = [each.name for each in parameters if each.default is each.empty and each.kind < each.VAR_KEYWORD]
     missing = [name for name in needed if column_key(name) not in spellings]
-    if missing and len(needed) > 1:
+    if len(needed) == 1 and (missing or needed[0].lower() in _NAMES_OF_A_BATCH):
+        return {}
+    if missing:
         close = did_you_mean(missing[0], spellings.values())
         raise InputError(f"The function has the parameter {missing[0]!r}, but a rule has no such column.{close}")
-    return {} if missing else {name: spellings[column_key(name)] for name in needed}
+    return {name: spellings[column_key(name)] for name in needed}
 
 
 def _spellings(log: Log) -> dict[str, str]:

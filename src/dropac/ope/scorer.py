@@ -1,18 +1,16 @@
 """Scores the decisions of several policies on one log, with the fits and resamples that they share."""
 
 import itertools
-from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from dropac.data.logs.log import Log
 from dropac.maths.intervals import Bootstrap
 from dropac.ope.behaviour import propensities
 from dropac.ope.calibration import corrected_values
+from dropac.ope.candidates import Candidate
 from dropac.ope.confounding import balance, hidden_cause
 from dropac.ope.decisions import Decisions
 from dropac.ope.episodes import cut_short, horizon, timed_out
@@ -23,20 +21,12 @@ from dropac.ope.trust import log_doubts, policy_doubts
 from dropac.ope.values import FitOptions, Table, Values, cross_fitted_values, given_values
 from dropac.ope.weights import Weights, kernel_weights
 
-QFunction: TypeAlias = Callable[..., ArrayLike]
-
-
-class Candidate(NamedTuple):
-    name: str
-    policy: Any
-    file: Path | None = None
-    q_function: QFunction | None = None
-
 
 class Scored(NamedTuple):
     result: Evaluation
     draws: Draws
     """Of the recommended value, for comparisons with other policies."""
+    decisions: Decisions
 
 
 class Scorer:
@@ -106,8 +96,9 @@ class Scorer:
             hidden_cause=hidden_cause(weights, values, log_propensities, difference.interval) if fitted else None,
             kernel_width=weights.kernel.width if weights.kernel else None,
             log_weights=weights.log_final,
+            episode_values=log.n_episodes * estimates.wdr_terms(weights.usable_steps),
         )
-        return Scored(result, draws)
+        return Scored(result, draws, decisions)
 
     def ranking(self, scored: list[Scored]) -> Ranking:
         ranked = sorted(scored, key=lambda each: -each.result.value)
@@ -126,10 +117,10 @@ class Scorer:
         counting_will_do = self.outcome_model == "auto" and self.table is not None and self.table.is_well_filled
         if weights.horizon > 1 or counting_will_do:
             return cross_fitted_values(self.log, self.table, decisions, self.gamma, self.options)
-        return corrected_values(self._outcomes, decisions, weights)
+        return corrected_values(self.outcomes, decisions, weights)
 
     @cached_property
-    def _outcomes(self) -> Outcomes:
+    def outcomes(self) -> Outcomes:
         return Outcomes(self.log, self.options, self.outcome_model)
 
     def _assumptions(self, weights: Weights, values: Values) -> list[str]:
