@@ -32,22 +32,8 @@ from dropac.inference.dates import (
 UNKNOWN_CATEGORY = -1
 """The value of a label that a column does not know. Its features are all zero."""
 GAP_WORDS = (
-    "",
-    "nan",
-    "na",
-    "n/a",
-    "#n/a",
-    "<na>",
-    "nat",
-    "null",
-    "\\n",
-    "n.a.",
-    "none",
-    "missing",
-    "?",
-    "-",
-    "–",
-    ".",
+    *("", "nan", "na", "n/a", "n.a.", "<na>", "nat", "null", "none", "missing", "\\n", "?", "-", "–", "."),
+    *("#n/a", "#div/0!", "#value!", "#num!"),
 )
 """How programs and people write a missing value, in lower case. Among other words, each is a category like them."""
 TRUTH_WORDS = {"true": 1, "false": 0}

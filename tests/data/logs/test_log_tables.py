@@ -107,6 +107,7 @@ def read_cells(*cells, **options):
 def test_words_for_a_gap_count_as_one_among_numbers_and_as_categories_among_words():
     assert np.isnan(read_cells("1.5", "NA", "n/a", "NULL", "#N/A", "?", "-", " ").values[1:]).all()
     assert read_cells("EU", "NA", "None", "").schema.observation_columns[0].categories == ("", "EU", "NA", "None")
+    assert read_cells("none", "missing").schema.observation_columns[0].categories == ("missing", "none")
     assert read_cells("007", "", "12").schema.observation_columns[0].categories == ("", "007", "12")
 
 
@@ -150,6 +151,19 @@ def test_a_merged_cell_belongs_to_each_of_its_rows(tmp_path):
     book["data"].merge_cells("C2:C3")
     book.save(path)
     assert read_log(path, **ROLES).columns(["Town"])["Town"].tolist() == ["Oslo", "Oslo", "Rome", "Oslo"]
+
+
+def test_a_total_is_not_taken_for_a_row_with_gaps(tmp_path):
+    rows = [*shop_rows(), [None] * 5 + ["Total", 1, 17.5]]
+    pd.DataFrame(rows).to_csv(tmp_path / "shop.csv", header=False, index=False)
+    for path in (tmp_path / "shop.csv", workbook(tmp_path / "shop.xlsx", data=rows)):
+        with pytest.raises(InputError, match="Row 6, column 'offer', holds 'Total'"):
+            read_log(path, **ROLES)
+
+
+def test_spellings_of_one_category_are_merged_among_very_many():
+    log = read_cells(*[f"job {number}" for number in range(1500)] * 2, "JOB 7")
+    assert (log.schema.observation_columns[0].n_categories, log.values[-1]) == (1500, log.values[7])
 
 
 def test_a_cost_alone_is_minimised():

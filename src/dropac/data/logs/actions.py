@@ -146,7 +146,7 @@ def _from_one_column(table: Table, roles: Roles, kind: str | None) -> Actions:
 
 def _holds_labels(cells: Cells) -> bool:
     """Returns whether the actions are words. "None" may be an action, but NA is a missing one."""
-    if not cells.holds_words() and (np.isfinite(cells.numbers).any() or cells.is_blank()):
+    if not cells.holds_words():
         return False
     advice = f" If that is the name of an action, give --categorical {cells.name}."
     cells.refuse(cells.text.map(_WRITTEN_BY_PROGRAMS_FOR_A_GAP.__contains__), NEEDS_VALUE + advice)

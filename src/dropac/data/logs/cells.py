@@ -134,7 +134,7 @@ class Cells:
             raise self.error(int(bad.argmax()), remedy)
 
     def error(self, row: int, remedy: str) -> InputError:
-        cell = self._written(row)
+        cell = self.written(row)
         content = f"holds {cell[:60]!r}" if cell else "is empty"
         return InputError(f"{self.place(row)}, column {self.name!r}, {content}. {remedy}")
 
@@ -189,10 +189,11 @@ class Cells:
         return dates
 
     def holds_words(self) -> bool:
-        """Returns whether the column holds words that are not gaps. Raises if they may be badly written numbers."""
+        """Returns whether the column holds words. Raises if they may be numbers that were badly written."""
         words = np.isinf(self.numbers_or_gaps)
         if not words.any():
-            return False
+            # With no number beside them, "none" and "missing" are words like any others.
+            return bool(np.isnan(self.numbers_or_gaps).all() and np.isinf(self.numbers).any())
         advice = f" If the column holds categories, give --categorical {self.name}."
         truths = self.text.map(lambda label: label.lower() in TRUTH_WORDS)
         if (np.isfinite(self.numbers) & ~truths).any():
@@ -205,8 +206,9 @@ class Cells:
     def holds_codes(self, types_are_meant: bool) -> bool:
         """Returns whether whole numbers are labels, like postcodes: stored as text on purpose, or written like 007."""
         numbers = self.numbers_or_gaps
-        filled = ~np.isnan(numbers)
-        if not self.is_stored_as_text or not filled.any() or not all_whole(numbers[filled]):
+        if not self.is_stored_as_text or not all_whole(np.nan_to_num(numbers[:_SAMPLE_ROWS])):
+            return False
+        if np.isnan(numbers).all() or not all_whole(np.nan_to_num(numbers)):
             return False
         return self.has_leading_zeros() or (types_are_meant and not self.contains(r"\d\D|\D\d|(?i:true|false)"))
 
@@ -228,7 +230,8 @@ class Cells:
                 self.refuse(text.codes == code, f"Other rows hold {other!r}. Spell each category in one way.")
         return text
 
-    def _written(self, row: int) -> str:
+    def written(self, row: int) -> str:
+        """Returns one cell as text."""
         text = self.sample(slice(row, row + 1)).text
         return text.labels[text.codes[0]]
 
@@ -248,7 +251,7 @@ class Cells:
     def _refuse_as_number(self, bad: Mask, advice: str = "") -> None:
         if bad.any():
             row = int(bad.argmax())
-            raise self.error(row, _number_remedy(self._written(row)) + advice)
+            raise self.error(row, _number_remedy(self.written(row)) + advice)
 
 
 def all_whole(numbers: Numbers) -> bool:
@@ -280,6 +283,8 @@ def _is_disguised_number(label: str) -> bool:
 
 
 def _number_remedy(cell: str) -> str:
+    if _is_gap(cell):
+        return f"That is a missing value. {NEEDS_VALUE}"
     if _PRINTED_OBJECT.fullmatch(cell):
         return "That is a list or an object, printed as text. Save plain numbers, one in each column."
     if _DATE.fullmatch(cell):

@@ -54,7 +54,7 @@ def _witnesses(roles: Roles) -> list[str]:
 def _checksum(table: Table, roles: Roles) -> int:
     outcome, observation = (table[name] for name in _witnesses(roles))
     first_cells = observation.sample(slice(100)).text
-    return zlib.crc32(np.nan_to_num(outcome.numbers).data, zlib.crc32(str(first_cells.labels).encode()))
+    return zlib.crc32(outcome.numbers.data, zlib.crc32(str(first_cells.labels).encode()))
 
 
 def _typed(cells: Cells, is_categorical: bool, types_are_meant: bool, options: ReadOptions) -> NDArray[Any]:
@@ -65,7 +65,7 @@ def _typed(cells: Cells, is_categorical: bool, types_are_meant: bool, options: R
         except InputError:
             # The column has no role, so its dates need not be clear.
             return _text(cells)
-    if np.isinf(numbers).any() or cells.holds_codes(types_are_meant):
+    if np.isinf(numbers).any() or cells.holds_words() or cells.holds_codes(types_are_meant):
         return _text(cells)
     if not all_exact_integers(numbers):
         return numbers

@@ -1,7 +1,7 @@
 """Reads a table's observation columns as numbers, dates and categories, and finds each row's next observation."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from dropac.data.logs.roles import Roles
 from dropac.data.logs.table import MAX_CATEGORIES, Notes, Table, check_size
 from dropac.errors import InputError
 from dropac.inference.dates import DATE_PARTS, date_numbers
-from dropac.inference.fields import Column
+from dropac.inference.fields import Column, label_key
 
 Values = NDArray[np.floating]
 
@@ -92,7 +92,7 @@ class _Reader:
             if each.short_row is not None:
                 raise each.error(each.short_row, "Its list is shorter than in other rows. Write null for a gap.")
         is_declared = name in self._roles.categorical or name in self._table.declared.categories
-        if self._is_swept_up(name) and (reason := _why_no_observation(cells.numbers_or_gaps)):
+        if self._is_swept_up(name) and (reason := _why_no_observation(cells)):
             self._table.notes.add(f"Column {name!r} {reason}, so it is no observation. To keep it, name it in --obs.")
         elif not is_declared and cells.holds_dates():
             yield from self._dates(feature, both)
@@ -120,7 +120,7 @@ class _Reader:
 
     def _categories(self, feature: str, both: list[Cells]) -> Iterator[tuple[Column, list[Values]]]:
         cells = both[0]
-        labels = set(cells.categories(may_be_empty=True).labels)
+        labels = set(_labels(cells))
         for following in both[1:]:
             labels.update(unescape(following.text.labels[i]) for i in np.unique(following.text.codes[self.states_next]))
         declared = self._table.declared.categories.get(cells.name, [])
@@ -129,10 +129,10 @@ class _Reader:
             self._leave_out_ids(cells.name, len(labels))
             return
         categories = tuple(declared if labels <= set(declared) else sorted(labels))
-        index_of = {category: index for index, category in enumerate(categories)}
-        indices = [each.text.map(lambda label: index_of.get(unescape(label), np.nan)) for each in both]
+        column = Column(feature, categories)
+        indices = [each.text.map(lambda label: column.index_of(unescape(label))) for each in both]
         groups = _groups(np.bincount(indices[0], minlength=len(categories)))
-        yield Column(feature, categories, groups), self._ordered(indices, precise=len(categories) > 2**24)
+        yield replace(column, groups=groups), self._ordered(indices, precise=len(categories) > 2**24)
 
     def _leave_out_ids(self, name: str, count: int) -> None:
         if not self._is_swept_up(name):
@@ -161,7 +161,9 @@ def _note_columns(columns: tuple[Column, ...], roles: Roles, notes: Notes) -> No
         )
     kinds = {
         "Columns read as categories": [each.name for each in own if each.categories is not None],
-        f"Columns whose categories a network reads in {_GROUPS} groups": [each.name for each in own if each.groups],
+        f"Columns whose categories a network reads in about {_GROUPS} groups": [
+            each.name for each in own if each.groups
+        ],
         "Columns read as dates": [each.name for each in own if each.date_part],
         "Columns with gaps, which count as information": [each.name for each in own if _has_empty_cells(each)],
     }
@@ -170,21 +172,29 @@ def _note_columns(columns: tuple[Column, ...], roles: Roles, notes: Notes) -> No
             notes.add(f"{kind}: {listed(names)}.")
 
 
+def _labels(cells: Cells) -> list[str]:
+    """Among a few categories, two spellings of one are refused. Among very many, nobody could correct them all."""
+    if len(cells.text.labels) <= MAX_CATEGORIES:
+        return cells.categories(may_be_empty=True).labels
+    return list({label_key(label): label for label in cells.sorted_text(may_be_empty=True).labels}.values())
+
+
 def _has_empty_cells(column: Column) -> bool:
     return column.has_gaps or "" in (column.categories or ())
 
 
-def _why_no_observation(numbers: Numbers) -> str | None:
-    if np.isnan(numbers).all():
+def _why_no_observation(cells: Cells) -> str | None:
+    if cells.is_blank():
         return "is empty"
+    numbers = cells.numbers_or_gaps
     is_index = len(numbers) >= _FEWEST_ROWS_OF_AN_INDEX and all_whole(numbers) and np.ptp(numbers) == len(numbers) - 1
     return "counts the rows" if is_index and (np.diff(np.sort(numbers)) == 1).all() else None
 
 
 def _median(numbers: Numbers) -> float:
     """Returns the middle one of a sample of the numbers that are there, or 0 if there are none."""
-    known = numbers[~np.isnan(numbers)]
-    sample = np.sort(known[:: len(known) // _SAMPLE_ROWS + 1])
+    sample = numbers[:: len(numbers) // _SAMPLE_ROWS + 1]
+    sample = np.sort(numbers[~np.isnan(numbers)] if np.isnan(sample).any() else sample)
     return float(sample[len(sample) // 2]) if len(sample) else 0.0
 
 

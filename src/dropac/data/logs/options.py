@@ -138,11 +138,16 @@ def as_flags(keywords: Mapping[str, Any]) -> str:
     return shlex.join(words())
 
 
-def listed(names: Iterable[str]) -> str:
-    """Returns names for a sentence, with each long numbered run as one pattern."""
+def as_patterns(names: Iterable[str]) -> list[str]:
+    """Returns the names, with each long numbered run as one pattern."""
     patterns = {name: re.sub(r"(?<=_)\d+(?=_|$)", "*", name) for name in names}
     counts = Counter(patterns.values())
-    shown = list(dict.fromkeys(pattern if counts[pattern] > 3 else name for name, pattern in patterns.items()))
+    return list(dict.fromkeys(pattern if counts[pattern] > 3 else name for name, pattern in patterns.items()))
+
+
+def listed(names: Iterable[str]) -> str:
+    """Returns names for a sentence."""
+    shown = as_patterns(names)
     return ", ".join(shown[:40]) + (f" and {len(shown) - 40:,} more" if len(shown) > 40 else "")
 
 

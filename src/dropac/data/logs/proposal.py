@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dropac.data.logs.cells import Cells
-from dropac.data.logs.options import FLAG_ROLES, ReadOptions
+from dropac.data.logs.options import FLAG_ROLES, ReadOptions, as_patterns
 from dropac.data.logs.roles import is_rarely_a_feature, looks_like_propensity, next_step_columns
 from dropac.data.logs.table import Table
 from dropac.errors import InputError
@@ -15,10 +15,11 @@ from dropac.errors import InputError
 # Each list has the likeliest words first.
 _REWARD_WORDS = (
     "reward profit margin revenue outcome conversion converted purchase purchased bought click clicked visit "
-    "response responded success survived recovered retained renewed sales spend spent gain result score target y"
+    "response responded success survived recovered retained renewed sales spend spent gain result score "
+    "status target label y"
 )
 _ACTION_WORDS = (
-    "action treatment treat treated arm trt decision offer variant intervention campaign choice therapy drug dose "
+    "action treatment treat treated arm trt rx decision offer variant intervention campaign choice therapy drug dose "
     "discount item segment group assigned condition price"
 )
 _CLUSTER_NAME = re.compile(r"(user|customer|client|patient|subject|account|member|household)(_?(id|no|number))?")
@@ -26,7 +27,6 @@ _ID_NAME = re.compile(r"(.*_)?(id|uuid|rownames)")
 _MOST_COLUMNS_SEEN = 200
 _SAMPLE_ROWS = 5000
 _MOST_ACTIONS = 100
-_MOST_NAMES_SPELLED = 30
 
 
 class ProposalError(InputError):
@@ -52,7 +52,7 @@ def with_proposal(error: InputError, table: Table, options: ReadOptions) -> Inpu
     """Returns the error with the options that the table suggests, or as it is if it suggests none."""
     try:
         keywords = _proposed(table, _samples(table), options)
-    except (InputError, StopIteration):
+    except ValueError:
         return error
     return ProposalError(str(error), keywords) if keywords else error
 
@@ -66,7 +66,7 @@ def _samples(table: Table) -> dict[str, Cells]:
 
 
 def _proposed(table: Table, samples: dict[str, Cells], options: ReadOptions) -> dict[str, Any]:
-    """Raises `StopIteration` if no column could be the reward or the action."""
+    """Raises `ValueError` if no column could be the reward or the action."""
     taken = {name for role in ("reward", "action", "cost", "cluster") for name in _having(role, samples, options)}
     free = [name for name in samples if name not in taken and not is_rarely_a_feature(name)]
     columns = {}
@@ -111,16 +111,22 @@ def _rank(name: str, ranked_words: str) -> int:
 
 
 def _action(names: list[str], samples: dict[str, Cells]) -> str:
-    named = sorted((name for name in names if _rank(name, _ACTION_WORDS)), key=lambda name: -_rank(name, _ACTION_WORDS))
-    choices = [name for name in reversed(names) if 1 < len(samples[name].text.labels) <= _MOST_ACTIONS]
-    choices.sort(key=lambda name: not np.isinf(samples[name].numbers).any())
-    return next(iter(named or choices))
+    """Returns the column with the likeliest name, or else the last full one of a few words or numbers."""
+
+    def likelihood(name: str) -> tuple[int, bool, bool]:
+        cells = samples[name]
+        return _rank(name, _ACTION_WORDS), not np.isnan(cells.numbers_or_gaps).any(), np.isinf(cells.numbers).any()
+
+    choices = [
+        name for name in names if _rank(name, _ACTION_WORDS) or 1 < len(samples[name].text.labels) <= _MOST_ACTIONS
+    ]
+    return max(reversed(choices), key=likelihood)
 
 
 def _reward(names: list[str], samples: dict[str, Cells]) -> str:
-    """Returns the column of numbers with the likeliest name, or else the last one."""
+    """Returns the column of numbers with the likeliest name, or else the last full one."""
     amounts = [name for name in reversed(names) if not np.isinf(samples[name].numbers_or_gaps).any()]
-    return next(iter(sorted(amounts, key=lambda name: -_rank(name, _REWARD_WORDS))))
+    return max(amounts, key=lambda name: (_rank(name, _REWARD_WORDS), np.isfinite(samples[name].numbers).all()))
 
 
 def _observations(free: list[str], order: list[str], reward: str | None, is_partial: bool) -> list[str]:
@@ -131,9 +137,7 @@ def _observations(free: list[str], order: list[str], reward: str | None, is_part
     outcomes = {name for name in order[first_outcome:] if _rank(name, _REWARD_WORDS)} | set(next_step_columns(order))
     names = [name for name in free if name not in outcomes and not _ID_NAME.fullmatch(name)]
     names = [name for name in names if not _CLUSTER_NAME.fullmatch(name)]
-    if len(names) > _MOST_NAMES_SPELLED:
-        names = list(dict.fromkeys(re.sub(r"\d+$", "*", name) for name in names))
-    return ["*"] if is_partial or not names else names
+    return ["*"] if is_partial or not names else as_patterns(names)
 
 
 def _are_chances(cells: Cells) -> bool:

@@ -56,10 +56,10 @@ def schema_of(like: object) -> LogSchema | None:
 
 def with_remembered(given: ReadOptions, schema: LogSchema | None, names: Collection[str] | None = None) -> Merged:
     """Returns the given options, and those remembered ones that neither they nor the table's `names` overrule."""
-    if schema is None or not schema.reading:
+    if schema is None:
         return Merged(given, {})
     remembered = dict(schema.reading)
-    found = remembered.pop("found")
+    found = remembered.pop("found", {})
     remembered["columns"] = dict(remembered.get("columns", {}))
     _drop_overruled(remembered, given, found)
     if names is not None:

@@ -1,11 +1,13 @@
 """What every source becomes: a table of flat, named columns. A nested field `obs.pos[1]` is the column `obs_pos_1`."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import islice
 from operator import itemgetter
 from typing import Any
 
@@ -25,6 +27,8 @@ MAX_NUMBERS = 2_000_000_000
 MAX_CATEGORIES = 1_000
 
 _CONTAINERS = (Mapping, list, tuple, np.ndarray)
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
+_COLUMNS_SEARCHED_FOR_A_TOTAL = 30
 
 
 def check_size(rows: int, columns: int = 1) -> None:
@@ -38,6 +42,14 @@ def check_size(rows: int, columns: int = 1) -> None:
             f"The log's {rows:,} rows of {columns:,} values are more than the limit of {MAX_NUMBERS:,} "
             "numbers. Use some of its episodes, or fewer columns with --obs."
         )
+
+
+def refuse_total_row(columns: Iterable[Cells]) -> None:
+    """Raises if the last row is a spreadsheet's total, which would pass for a decision with gaps and a huge reward."""
+    for cells in islice(columns, _COLUMNS_SEARCHED_FOR_A_TOTAL):
+        last = len(cells.values) - 1
+        if _TOTAL.fullmatch(cells.written(last)) and (cells.text.codes == cells.text.codes[last]).sum() == 1 < last:
+            raise cells.error(last, "It seems to add up the other rows. Remove it.")
 
 
 @dataclass

@@ -20,7 +20,7 @@ from xopen import xopen
 
 from dropac.data.logs.cells import Cells, Indices
 from dropac.data.logs.options import ReadOptions
-from dropac.data.logs.table import Declared, FieldTable, Notes, Records, Table, check_size, list_item
+from dropac.data.logs.table import Declared, FieldTable, Notes, Records, Table, check_size, list_item, refuse_total_row
 from dropac.errors import InputError
 from dropac.inference.fields import column_name
 
@@ -104,6 +104,7 @@ class CsvTable(Table):
             self._line_numbers = np.concatenate(line_numbers)
             self._columns = dict(zip(positions, pa.concat_tables(blocks).columns, strict=True))
             self._decimal = self._options.decimal or self._decimal_mark(needed)
+            refuse_total_row(Cells(self._headings[at], cells, self.place) for at, cells in self._columns.items())
         return rows
 
     def length(self, name: str) -> int:

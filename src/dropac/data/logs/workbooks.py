@@ -1,17 +1,19 @@
 """Spreadsheets: Excel's and OpenDocument's workbooks."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum
 
-from dropac.data.logs.options import ReadOptions, listed
-from dropac.data.logs.table import FieldTable, Records, Table, check_size
+from dropac.data.logs.options import DecimalMark, ReadOptions, listed
+from dropac.data.logs.table import FieldTable, Records, Table, check_size, refuse_total_row
 from dropac.errors import InputError, did_you_mean
 from dropac.inference.fields import column_name
 
 _HEAD_ROWS = 50
+_DECIMAL_COMMA = re.compile(r"\s*[-+]?\d*,\d+\s*")
 
 
 class _Sheet(NamedTuple):
@@ -33,7 +35,7 @@ def workbook_table(path: Path, options: ReadOptions) -> Table:
     except CalamineError as error:
         raise InputError(f"Cannot read {path}: {error}. Open it, and save it again with no password.") from error
     sheet = _chosen([found for each in sheets if (found := _with_header(each, options))])
-    table = _table(sheet, _rows(sheet, knows_merges))
+    table = _table(sheet, _rows(sheet, knows_merges), options.decimal)
     if len(sheets) > 1:
         table.notes.add(f"The sheet {sheet.contents.name!r} is read. To read another, give --sheet.")
     return table
@@ -83,15 +85,16 @@ def _rows(sheet: _Sheet, knows_merges: bool) -> list[list[Any]]:
     return rows
 
 
-def _table(sheet: _Sheet, rows: list[list[Any]]) -> Table:
+def _table(sheet: _Sheet, rows: list[list[Any]], decimal: DecimalMark | None) -> Table:
     header = list(map(_plain, rows[sheet.header]))
     steps = {number: row for number, row in enumerate(rows, 1) if number > sheet.header + 1 and _is_filled(row)}
     fields = []
     for place, heading in enumerate(header):
-        cells = [_plain(row[place]) for row in steps.values()]
+        cells = [_plain(row[place], decimal) for row in steps.values()]
         if heading is not None or any(cell is not None for cell in cells):
             fields += Records.of_column(f"unnamed_{place}" if heading is None else str(heading), cells).fields()
     table = FieldTable(fields, row_numbers=list(steps), headings=[each for each in header if each is not None])
+    refuse_total_row(table[name] for name in table.names if steps)
     if any(map(_is_filled, rows[: sheet.header])):
         table.notes.add(f"Rows above the header, which is row {sheet.header + 1}, are not read.")
     return table
@@ -101,10 +104,12 @@ def _is_filled(row: Sequence[Any]) -> bool:
     return any(not isinstance(cell, str) or cell.strip() for cell in row)
 
 
-def _plain(cell: Any) -> Any:
+def _plain(cell: Any, decimal: DecimalMark | None = None) -> Any:
     """A workbook stores every number as a float, and an empty cell as empty text."""
     if isinstance(cell, float):
         return int(cell) if cell.is_integer() and abs(cell) < 2**53 else cell
+    if decimal == "," and isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell):
+        return float(cell.replace(",", "."))
     if hasattr(cell, "total_seconds"):
         return cell.total_seconds()
     return None if cell == "" else cell
