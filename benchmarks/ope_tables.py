@@ -1,6 +1,6 @@
 """The error of `ope` on one-step logs: against Open Bandit Pipeline on digits, and a boosted estimate on five tables.
 
-python benchmarks/ope_tables.py [--parts digits tables] [--digits-logs 100] [--table-logs 30] [--first-seed 1000]
+python benchmarks/ope_tables.py [--parts digits tables] [--digits-logs 100] [--table-logs 25] [--first-seed 1000]
 """
 
 import argparse
@@ -127,7 +127,7 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=["digits", "tables"], default=["digits", "tables"])
     parser.add_argument("--tables", nargs="+", choices=list(SOURCES), default=list(SOURCES))
     parser.add_argument("--digits-logs", type=int, default=100)
-    parser.add_argument("--table-logs", type=int, default=30)
+    parser.add_argument("--table-logs", type=int, default=25)
     parser.add_argument("--first-seed", type=int, default=1000, help="defaults were chosen on seeds below 100")
     options = parser.parse_args()
     print(hardware())

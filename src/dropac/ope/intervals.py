@@ -186,7 +186,7 @@ class Estimates:
         if weights.horizon > 1 and 0 < weights.rewarded_rows < _MANY_REWARDS:
             # Q̂ pools a rare reward over the steps and paths that lead to it, which weights cannot.
             return "magic", draws["wdr"].centred_on(draws["magic"].values[0])
-        exact = not fitted_propensities and weights.kernel is None
+        exact = not fitted_propensities and weights.kernel is None and weights.effective_size > 1
         name = "wpdis" if exact and draws["wpdis"].error < _CLEARLY_SMALLER * draws["wdr"].error else "wdr"
         if name == "wdr" and self._shrinkage_helps(draws):
             name = "dros"

@@ -3,6 +3,7 @@
 Each is fitted once for each fold. Its one setting, such as the number of trees, is chosen by the folds together.
 """
 
+import os
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -27,7 +28,7 @@ Predict: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 _MOST_CHECKED_ROWS = 20_000
 _MOST_TREE_ROWS = 200_000
 _MOST_TREES = 400
-_ROWS_A_THREAD = 50_000
+_ROWS_A_THREAD = 250_000
 _MOST_LINEAR_CELLS = 1_500_000
 _MOST_COEFFICIENTS = 2**16 - 15
 _PENALTIES = (3000.0, 300.0, 60.0, 12.0, 2.5, 0.5)
@@ -101,6 +102,12 @@ def boosted_trees(log: Log, folds: list[Fold], options: FitOptions) -> list[Pred
     return [_by_draw(partial(predict, booster.free_dataset())) for booster in found["cvbooster"].boosters]
 
 
+def tree_threads(rows: int) -> int:
+    """Returns how many threads LightGBM gets. They spin while they wait, so on a busy machine only large logs gain."""
+    allowed = os.environ.get("OMP_NUM_THREADS", "")
+    return max(min(core_count(), rows // _ROWS_A_THREAD, int(allowed) if allowed.isdecimal() else rows), 1)
+
+
 def _tree_settings(log: Log, rows: int, seed: int) -> dict[str, Any]:
     return {
         "objective": "binary" if is_binary(log.rewards) else "l2",
@@ -111,7 +118,7 @@ def _tree_settings(log: Log, rows: int, seed: int) -> dict[str, Any]:
         "min_data_per_group": 30,
         "lambda_l2": 2.0,
         "max_bin": 63,
-        "num_threads": min(core_count(), 1 + rows // _ROWS_A_THREAD),
+        "num_threads": tree_threads(len(log)),
         "seed": derived_seed(seed, Purpose.FITTED_Q),
         "deterministic": True,
         "force_col_wise": True,
