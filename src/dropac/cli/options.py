@@ -151,7 +151,7 @@ class LogOptions:
         from dropac.data.logs.proposal import ProposalError
         from dropac.data.logs.read import read_log
 
-        keywords = vars(self) | {name: sum(getattr(self, name), ()) for name in _REPEATABLE}
+        keywords: dict[str, Any] = vars(self) | {name: sum(getattr(self, name), ()) for name in _REPEATABLE}
         keywords["columns"] = _pairs("--column", keywords.pop("column"), "NAME=YOURS, such as reward=click")
         keywords["action_cost"] = _pairs("--action-cost", keywords["action_cost"], "LABEL=NUMBER, such as call=2.5")
         try:

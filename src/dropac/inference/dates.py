@@ -66,6 +66,7 @@ def depends_on_order(text: str) -> bool:
 def date_numbers(dates: Dates, part: DatePart) -> NDArray[np.float64]:
     """Returns the days since 1970, the weekday (Monday is 1), the month or the hour. NaT gives NaN."""
     microseconds = dates.astype("datetime64[us]").astype(np.int64)
+    numbers: NDArray[np.number]
     match part:
         case "day":
             numbers = microseconds / _MICROSECONDS_A_DAY

@@ -41,7 +41,7 @@ class Preparation:
         if self.only_fills and not gaps.any():
             return values
         prepared = np.concatenate([values, gaps[..., self._flagged]], -1)
-        for place in np.flatnonzero(gaps.reshape(-1, len(self._columns)).any(0)):
+        for place in np.flatnonzero(gaps.reshape(-1, len(self._columns)).any(0)).tolist():
             if np.isnan(self._typical[place]):
                 raise InputError(
                     f"Column {self._columns[place].name!r} has a gap, and the policy knows no value to put there. "

@@ -149,7 +149,8 @@ class _Reader:
         return bool(np.isnan(numbers[0]).any() or any(np.isnan(each[self.states_next]).any() for each in numbers[1:]))
 
     def _ordered(self, numbers: list[Numbers], precise: bool) -> list[Values]:
-        return [each.astype(np.float64 if precise else np.float32, copy=False)[self._order] for each in numbers]
+        kind: type[np.floating] = np.float64 if precise else np.float32
+        return [each.astype(kind, copy=False)[self._order] for each in numbers]
 
 
 def _note_columns(columns: tuple[Column, ...], roles: Roles, notes: Notes) -> None:

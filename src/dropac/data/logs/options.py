@@ -71,7 +71,7 @@ class ReadOptions:
     @classmethod
     def of(cls, **keywords: Any) -> "ReadOptions":
         """Returns the options for keywords in any form that `read_log` takes or `to_json` gives."""
-        given = {name: value for name, value in keywords.items() if value is not None}
+        given: dict[str, Any] = {name: value for name, value in keywords.items() if value is not None}
         columns = {column_name(role): name for role, name in given.get("columns", {}).items()}
         columns |= {role: given.pop(role) for role in ("cluster", "cost") if role in given}
         for name in given.keys() & {"obs", "categorical", "available"}:
@@ -80,7 +80,8 @@ class ReadOptions:
             given["propensity"] = _number("--propensity", given["propensity"], "uniform, or a number such as 0.5")
         costs = dict(given.get("action_cost", {}))
         costs = {str(label): _number("--action-cost", cost, "a number") for label, cost in costs.items()}
-        return cls(**given | {"columns": columns, "action_cost": costs})
+        given.update(columns=columns, action_cost=costs)
+        return cls(**given)
 
     def __post_init__(self) -> None:
         _check_choice("--ends", self.ends, get_args(Ends))

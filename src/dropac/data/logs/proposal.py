@@ -113,7 +113,7 @@ def _rank(name: str, ranked_words: str) -> int:
 def _action(names: list[str], samples: dict[str, Cells]) -> str:
     """Returns the column with the likeliest name, or else the last full one of a few words or numbers."""
 
-    def likelihood(name: str) -> tuple[int, bool, bool]:
+    def likelihood(name: str) -> tuple[int, bool, np.bool_]:
         cells = samples[name]
         return _rank(name, _ACTION_WORDS), not np.isnan(cells.numbers_or_gaps).any(), np.isinf(cells.numbers).any()
 

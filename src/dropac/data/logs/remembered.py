@@ -44,12 +44,12 @@ def reading_of(options: ReadOptions, roles: Roles, columns: Sequence[Column]) ->
     return reading | {"found": roles.single | {"action": ",".join(roles.actions.values())}}
 
 
-def schema_of(like: object) -> LogSchema | None:
+def schema_of(like: Remembering | None) -> LogSchema | None:
     """Returns the schema of a policy or an agent, or None if it was not trained on a log."""
     if like is None or isinstance(like, LogSchema):
         return like
     try:
-        return getattr(like, "policy", like).spaces.observations.schema
+        return (like if isinstance(like, Policy) else like.policy).spaces.observations.schema
     except AttributeError:
         raise InputError(f"like is a {type(like).__name__}. Give an agent, or a policy from dropac.load.") from None
 

@@ -154,7 +154,7 @@ def _action_columns(names: Sequence[str], options: ReadOptions) -> dict[str, str
 def _available_columns(names: Sequence[str], options: ReadOptions) -> dict[str, str]:
     if not options.available:
         return {name: name for name in names if name.startswith(f"{AVAILABLE_STEM}_")}
-    found = {}
+    found: dict[str, str] = {}
     for glob in filter(None, options.available):
         ending = column_name(glob).rpartition("*")[2] if "*" in glob else ""
         found |= {name: name.removesuffix(ending) for name in _matches("--available", glob, names)}

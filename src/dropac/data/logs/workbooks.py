@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum
 
 from dropac.data.logs.options import DecimalMark, ReadOptions, listed
-from dropac.data.logs.table import FieldTable, Records, Table, check_size, refuse_total_row
+from dropac.data.logs.table import Field, FieldTable, Records, Table, check_size, refuse_total_row
 from dropac.errors import InputError, did_you_mean
 from dropac.inference.fields import column_name
 
@@ -88,7 +88,7 @@ def _rows(sheet: _Sheet, knows_merges: bool) -> list[list[Any]]:
 def _table(sheet: _Sheet, rows: list[list[Any]], decimal: DecimalMark | None) -> Table:
     header = list(map(_plain, rows[sheet.header]))
     steps = {number: row for number, row in enumerate(rows, 1) if number > sheet.header + 1 and _is_filled(row)}
-    fields = []
+    fields: list[Field] = []
     for place, heading in enumerate(header):
         cells = [_plain(row[place], decimal) for row in steps.values()]
         if heading is not None or any(cell is not None for cell in cells):
