@@ -162,7 +162,7 @@ def _note_columns(columns: tuple[Column, ...], roles: Roles, notes: Notes) -> No
         )
     kinds = {
         "Columns read as categories": [each.name for each in own if each.categories is not None],
-        f"Columns whose categories a network reads in about {_GROUPS} groups": [
+        f"Columns whose categories a policy reads in about {_GROUPS} groups": [
             each.name for each in own if each.groups
         ],
         "Columns read as dates": [each.name for each in own if each.date_part],
