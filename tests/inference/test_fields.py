@@ -76,6 +76,8 @@ def test_a_missing_column_is_refused_and_an_unknown_category_named(customers):
         customers.predict(pd.Series({"age": 20.0, "region": "south", "cost": 3.0}))
     with pytest.warns(UserWarning, match="never saw 'west' in column 'region'"):
         unknown = customers.predict({"age": 20.0, "region": "west", "spend": 3.0})[0]
+    with pytest.raises(dropac.DropacError, match="is nan"):
+        customers.predict(np.array([20.0, np.nan, 0, 3.0]))
     assert unknown == pytest.approx(customers.predict(np.array([20.0, 0, 0, 3.0]))[0])
 
 

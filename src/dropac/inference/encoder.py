@@ -1,6 +1,7 @@
 """The one step from an observation's values to a network's features, in NumPy, JAX and ONNX."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -86,15 +87,21 @@ def _expansion(categories: Sequence[int]) -> tuple[np.ndarray, np.ndarray] | tup
     if not any(categories):
         return None, None
     column = np.repeat(np.arange(len(categories), dtype=np.int32), np.maximum(categories, 1))
-    category = np.concatenate([np.arange(count) if count else [_NUMBER] for count in categories])
-    return column, category.astype(np.float32)
+    _, category, _ = _blocks(tuple(categories))
+    return column, category
 
 
 def values_of_one_hot(features: np.ndarray, categories: Sequence[int]) -> np.ndarray:
     """The inverse of `Encoder.one_hot`."""
-    blocks = np.split(features, np.cumsum(np.maximum(categories, 1))[:-1], axis=-1)
-    values = [
-        np.where(block.any(-1), block.argmax(-1), UNKNOWN_CATEGORY) if count else block[..., 0]
-        for block, count in zip(blocks, categories, strict=True)
-    ]
-    return np.stack(values, -1).astype(features.dtype)
+    is_number, category, starts = _blocks(tuple(categories))
+    # A feature that is off gives an unknown category, and a NaN stays one.
+    values = np.where(is_number, features, np.where(features > 0.5, category, features + UNKNOWN_CATEGORY))
+    return np.maximum.reduceat(values, starts, axis=-1)
+
+
+@lru_cache(maxsize=16)
+def _blocks(categories: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns which features are numbers, the category of each other one, and each column's first feature."""
+    category = np.concatenate([np.arange(count) if count else [_NUMBER] for count in categories]).astype(np.float32)
+    widths = np.maximum(categories, 1)
+    return category == _NUMBER, category, np.cumsum(widths) - widths

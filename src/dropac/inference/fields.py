@@ -8,10 +8,10 @@ for each column, in which a label is its index among the column's categories and
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -46,12 +46,14 @@ def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).split())
 
 
-def column_name(written: object) -> str:
+@lru_cache(maxsize=4096, typed=True)
+def column_name(written: Hashable) -> str:
     """Returns the standard spelling of a column's name: lower case, with underscores for spaces and dots."""
     return re.sub(r"[\s.]+", "_", tidy(str(written))).lower()
 
 
-def column_key(name: object) -> str:
+@lru_cache(maxsize=4096, typed=True)
+def column_key(name: Hashable) -> str:
     """Returns the key by which observation columns are matched, so that `age` is the `obs_age` of a written log."""
     key = column_name(name).removeprefix("obs_")
     return "0" if key == "obs" else key
@@ -137,7 +139,7 @@ class Column:
         if self.date_part is not None:
             return date_numbers(self._dates(cells), self.date_part)
         numbers = self._numbers(cells)
-        if np.isinf(numbers).any():
+        if np.count_nonzero(np.isinf(numbers)):
             raise InputError(f"Column {self.name!r} holds an infinite value. Give finite numbers, or leave a gap.")
         return numbers
 
@@ -150,7 +152,7 @@ class Column:
     def index_of(self, label: object) -> int:
         """Returns the value of a label, however its letter case, its number or a gap is spelled."""
         key = "" if label is None else label_key(label)
-        return self._indices.get(key, self._indices.get(_loose_key(key), UNKNOWN_CATEGORY))
+        return self._indices[key] if key in self._indices else self._indices.get(_loose_key(key), UNKNOWN_CATEGORY)
 
     def to_json(self) -> dict[str, Any]:
         given = {each.name: getattr(self, each.name) for each in fields(self)}

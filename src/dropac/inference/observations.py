@@ -293,23 +293,24 @@ class ObservationLayout:
         return any(re.match(r"\d+_", column.key) for column in self.columns)
 
     def _from_cells(self, cells: Sequence[Any]) -> np.ndarray:
-        if len({np.shape(each) for each in cells}) > 1 or np.ndim(cells[0]) > 1:
+        arrays = list(map(np.asarray, cells))
+        if len({each.shape for each in arrays}) > 1 or arrays[0].ndim > 1:
             raise InputError("The observation columns differ in length. Give each one value a row.")
-        values = [self._encoded(column, each) for column, each in zip(self.columns, cells, strict=True)]
-        return self.centred(np.stack(values, -1))
+        values = [self._encoded(column, each) for column, each in zip(self.columns, arrays, strict=True)]
+        return self.centred(np.ascontiguousarray(np.array(values).T))
 
-    def _encoded(self, column: Column, cells: Any) -> np.ndarray:
+    def _encoded(self, column: Column, cells: np.ndarray) -> np.ndarray:
         """Returns a column's values, and reports a category or a gap that training never showed."""
         values = column.encode(cells)
-        if column.categories is not None and (unknown := values == UNKNOWN_CATEGORY).any():
-            label = np.asarray(cells)[unknown].tolist()[0]
+        if column.categories is not None and np.count_nonzero(unknown := values == UNKNOWN_CATEGORY):
+            label = cells[unknown].tolist()[0]
             if self.parts:
                 raise InputError(f"Column {column.name!r} holds {label!r}, which is outside its space.")
             warnings.warn(
                 f"The policy never saw {label!r} in column {column.name!r}, and takes it as none of the categories.",
                 stacklevel=7,
             )
-        if column.fills_unseen_gaps and np.isnan(values).any():
+        if column.fills_unseen_gaps and np.count_nonzero(np.isnan(values)):
             warnings.warn(column.unseen_gap_note(), stacklevel=7)
         return values
 
@@ -327,7 +328,9 @@ class ObservationLayout:
             return self._from_cells([cells[source] for source in self._sources])
         if row.shape[-1] == self.row_size and any(self.categories):
             values = values_of_one_hot(row.astype(np.float64), [column.n_one_hot for column in self.columns])
-            return self._from_array(self._inside(values, 0, UNKNOWN_CATEGORY))
+            return self._from_array(
+                values if self.preparation.only_fills else self._inside(values, 0, UNKNOWN_CATEGORY)
+            )
         return self.from_numbers(row.astype(np.float64))
 
 

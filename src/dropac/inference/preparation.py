@@ -38,7 +38,7 @@ class Preparation:
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """Maps [..., columns] values to [..., columns + flags]."""
         gaps = np.isnan(values)
-        if self.only_fills and not gaps.any():
+        if self.only_fills and not np.count_nonzero(gaps):
             return values
         prepared = np.concatenate([values, gaps[..., self._flagged]], -1)
         for place in np.flatnonzero(gaps.reshape(-1, len(self._columns)).any(0)).tolist():

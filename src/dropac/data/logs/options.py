@@ -74,6 +74,7 @@ class ReadOptions:
         given: dict[str, Any] = {name: value for name, value in keywords.items() if value is not None}
         columns = {column_name(role): name for role, name in given.get("columns", {}).items()}
         columns |= {role: given.pop(role) for role in ("cluster", "cost") if role in given}
+        columns = {role: "" if name is None else str(name) for role, name in columns.items()}
         for name in given.keys() & {"obs", "categorical", "available"}:
             given[name] = _as_tuple(given[name])
         if given.get("propensity", "uniform") != "uniform":
