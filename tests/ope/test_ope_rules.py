@@ -176,6 +176,13 @@ def test_the_page(cli, capsys):
         ope("--policy uniform --report mine.html")
 
 
+def test_the_page_says_when_a_single_action_does_better(tmp_path):
+    log = read(TABLE, action_cost={"call": 2})
+    for policy, is_beaten in (("column:plan", True), ("constant:letter", False)):
+        evaluate(log, policy, report=tmp_path / "page.html")
+        assert ("single action" in (tmp_path / "page.html").read_text()) == is_beaten
+
+
 def test_the_page_of_a_value_that_is_not_reliable(tmp_path):
     evaluate(read(with_closed_calls(), propensity=None, available="open_*"), "uniform", report=tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()

@@ -55,17 +55,14 @@ def corrected_values(outcomes: Outcomes, decisions: Decisions, weights: Weights)
     link = _Link.of(log.rewards)
     own, rival = _inputs(outcomes, decisions, link)
     q, v = np.empty((2, len(log)))
-    fold_values = []
     for fold in range(outcomes.n_folds):
         scored = outcomes.fold_of == fold
         used = ~scored & (weights.shares > 0)
         level, slope, pull = _correction(own[used, 0], rival[used, 0], log.rewards[used], weights.shares[used], link)
-        corrected = link.centre + link.spread * link.mean(level + (1 + slope) * own + pull * rival)
-        means = decisions.mean(corrected[:, 1:])
-        q[scored] = corrected[scored, 0]
-        v[scored] = means[scored]
-        fold_values.append(means.mean())
-    return Values(q, v, outcomes.name, np.array(fold_values), models=outcomes.shares, targeted=True)
+        corrected = link.centre + link.spread * link.mean(level + (1 + slope) * own[scored] + pull * rival[scored])
+        q[scored] = corrected[:, 0]
+        v[scored] = decisions.mean(corrected[:, 1:], scored)
+    return Values(q, v, outcomes.name, np.zeros(1), models=outcomes.shares, targeted=True)
 
 
 def _inputs(outcomes: Outcomes, decisions: Decisions, link: _Link) -> tuple[np.ndarray, np.ndarray]:

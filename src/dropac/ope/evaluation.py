@@ -118,7 +118,7 @@ def evaluate(
     _check_outcome_model(outcome_model, whole, q_function)
     scorer, scored = _score(whole, candidates, options, float(gamma), stochastic, assumed, outcome_model)
     if report is not None:
-        write_report(Path(report), scorer, scored)
+        write_report(Path(report), scorer, scored, [each.policy for each in candidates])
     return scorer.ranking(scored) if several else scored[0].result
 
 

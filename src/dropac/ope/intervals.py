@@ -174,6 +174,9 @@ class Estimates:
         }
         if weights.horizon == 1:
             found["dros"] = wdr.centred_on(estimators.doubly_robust_with_shrinkage(weights, values))
+        if values.targeted:
+            # Such a Q̂ was fitted to the weighted errors, so whatever rests on it has their noise.
+            found |= {name: wdr.centred_on(found[name].values[0]) for name in ("dm", "magic")}
         return found
 
     def recommended(self, draws: dict[str, Draws], fitted_propensities: bool) -> tuple[str, Draws]:

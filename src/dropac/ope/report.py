@@ -4,18 +4,23 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from dropac.data.logs.log import Log
 from dropac.inference.archive import write_atomically
+from dropac.inference.policy import Policy
 from dropac.ope.candidates import Candidate
-from dropac.ope.decisions import Decisions, single_action
+from dropac.ope.decisions import single_action
 from dropac.ope.plot import TITLE
+from dropac.ope.policies import decide
 from dropac.ope.results import Evaluation
 from dropac.ope.rules import COLUMN, CONSTANT, outcome_columns
 from dropac.ope.scorer import Scored, Scorer
+
+if TYPE_CHECKING:
+    import jinja2
 
 _MOST_ACTIONS = 8
 _ESTIMATORS = {
@@ -72,29 +77,25 @@ class _Scale(NamedTuple):
         return round(float(np.clip(100 * (value - self.low) / (self.high - self.low), 0, 100)), 2)
 
 
-def write_report(path: Path, scorer: Scorer, scored: list[Scored]) -> None:
+def write_report(path: Path, scorer: Scorer, scored: list[Scored], policies: list[Any]) -> None:
     """Scores the log's commonest actions beside these policies, and writes a page that needs no other file."""
-    import jinja2
-
     log = scorer.log
     actions = _commonest_actions(log)
     singles = [
         scorer.score(Candidate(f"{CONSTANT}{label}", None), single_action(log, actions[label])) for label in actions
     ]
-    best = max(scored, key=_merit)
-    best_single = max(singles, key=_merit, default=None)
-    shares = [_action_shares(each.decisions, actions) for each in scored]
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("dropac.ope", ""), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters.update(named=_named, rounded=_rounded)
-    page = environment.get_template("report.html").render(
+    singles.sort(key=_merit, reverse=True)
+    shares = [_action_shares(log, *pair, actions) for pair in zip(policies, scored, strict=True)]
+    best, best_shares = max(zip(scored, shares, strict=True), key=lambda pair: _merit(pair[0]))
+    always_taken = [f"{CONSTANT}{label}" for label, share in best_shares.items() if share == 1]
+    has_rival = bool(singles) and singles[0].result.reliable and singles[0].result.policy not in always_taken
+    page = _template().render(
         generator=TITLE,
         log=log,
         best=best.result,
-        lead=best_single and scorer.compare(best, best_single),
+        lead=scorer.compare(best, singles[0]) if has_rival else None,
         policies=[each.result for each in scored],
-        singles=[each.result for each in sorted(singles, key=_merit, reverse=True)],
+        singles=[each.result for each in singles],
         scale=_Scale.of([each.result for each in (best, *scored, *singles)]),
         shares={
             label: [*(each[label] for each in shares), np.mean(log.actions == actions[label])] for label in actions
@@ -105,6 +106,15 @@ def write_report(path: Path, scorer: Scorer, scored: list[Scored]) -> None:
         models=_MODELS,
     )
     write_atomically(path, partial(Path.write_bytes, data=page.encode(errors="replace")))
+
+
+def _template() -> "jinja2.Template":
+    import jinja2
+
+    loader = jinja2.PackageLoader("dropac.ope", "")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters.update(named=_named, rounded=_rounded)
+    return environment.get_template("report.html")
 
 
 def _merit(scored: Scored) -> tuple[bool, float]:
@@ -120,7 +130,10 @@ def _commonest_actions(log: Log) -> dict[int | str, int]:
     return {log.schema.action_labels[action]: action for action in commonest if counts[action]}
 
 
-def _action_shares(decisions: Decisions, actions: dict[int | str, int]) -> dict[int | str, float]:
+def _action_shares(log: Log, policy: Any, scored: Scored, actions: dict[int | str, int]) -> dict[int | str, float]:
+    """Returns how often the policy takes each action. A cross-fitted one acts itself, though its copies were scored."""
+    is_cross_fitted = isinstance(policy, Policy) and policy.cross_fit is not None
+    decisions = decide(log, policy, False, np.random.default_rng(0)) if is_cross_fitted else scored.decisions
     known = 1 - decisions.unlogged
     return {label: np.mean(known * decisions.mean(decisions.actions == action)) for label, action in actions.items()}
 
