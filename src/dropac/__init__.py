@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dropac.inference.policy import Policy as Policy
     from dropac.inference.policy import load as load
     from dropac.learner import targets as targets
+    from dropac.one_step.explanation import explain as explain
     from dropac.runs.collect import collect as collect
 
 __version__ = "0.2.0"
@@ -39,6 +40,7 @@ _HOMES = {
     "write_log": "data.logs.write",
     "Log": "data.logs.log",
     "collect": "runs.collect",
+    "explain": "one_step.explanation",
     "resume": "agents.agent",
     "DropacError": "errors",
     "export_onnx": "inference.export",

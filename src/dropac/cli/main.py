@@ -12,6 +12,7 @@ import tyro
 
 from dropac import __version__
 from dropac.cli.evaluate import Collect, Diagnose, Evaluate, Export
+from dropac.cli.explain import Explain
 from dropac.cli.ope import Ope
 from dropac.cli.output import exit_if_pipe_closes, results_only, show_warnings_plainly
 from dropac.cli.study import Report, Study
@@ -19,7 +20,7 @@ from dropac.cli.train import Resume, Train
 from dropac.errors import DropacError
 from dropac.runs.signals import stop_on_signals
 
-Command = Train | Resume | Evaluate | Export | Collect | Ope | Diagnose | Study | Report
+Command = Train | Resume | Evaluate | Export | Collect | Ope | Explain | Diagnose | Study | Report
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -90,7 +90,7 @@ def table(rows: Iterable[Sequence[str]], header: Sequence[str] = (), numbers_fro
 
 def number(value: float) -> str:
     """Returns `value` with about four significant digits."""
-    return f"{value:.1f}" if abs(value) >= 100 else f"{value:.4g}"
+    return f"{value:.1f}" if abs(value) >= 100 else f"{value:z.4g}"
 
 
 def with_interval(value: float, interval: Sequence[float] | None) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import expit
 
 from dropac.inference.trees import SPLITS, Ensemble
-from dropac.resources import core_count
+from dropac.ope.regressors import tree_threads
 
 _PENALTIES = np.geomspace(0.3, 30_000, 11)
 _CONSTANT_PENALTY = 0.25
@@ -20,7 +20,7 @@ _FEWEST_ROWS = 30
 _MOST_TREES = 500
 _PATIENCE = 15
 _LARGE_TERM = 30_000
-"""From this many rows on, trees take longer steps, and more threads pay."""
+"""From this many rows on, trees take longer steps."""
 _SETTINGS = {
     "objective": "none",
     "metric": "none",
@@ -76,7 +76,7 @@ class TermFitter:
 
     def __init__(self, features: np.ndarray, seed: int) -> None:
         self.features = features
-        self._settings = _SETTINGS | {"seed": seed % 2**31, "num_threads": _threads(len(features))}
+        self._settings = _SETTINGS | {"seed": seed % 2**31, "num_threads": tree_threads(len(features))}
         self._binned = lightgbm.Dataset(features, np.zeros(len(features)), params=self._settings).construct()
 
     def fit(self, term: Term, fold_of: np.ndarray) -> FittedTerm:
@@ -133,7 +133,7 @@ class TermFitter:
     def _boosting(self, training: Term, held_out: Term | None) -> "_Boosting":
         size = len(training.rows) + (0 if held_out is None else len(held_out.rows))
         rate = float(np.clip(0.1 * np.sqrt(size / _LARGE_TERM), 0.1, 0.4))
-        settings = self._settings | {"learning_rate": rate, "num_threads": _threads(size)}
+        settings = self._settings | {"learning_rate": rate, "num_threads": tree_threads(size)}
         return _Boosting(self._binned, training, held_out, settings)
 
 
@@ -161,10 +161,6 @@ class _Boosting:
         term = self._held_out.plus(f)
         self.held_out_logits = term.logits
         return "loss", term.loss(), False
-
-
-def _threads(rows: int) -> int:
-    return min(core_count(), 1 + rows // _LARGE_TERM)
 
 
 def _constant(term: Term) -> float:

@@ -24,8 +24,8 @@ from dropac.ope.behaviour import stated_fault
 from dropac.ope.episodes import chunks
 from dropac.ope.values import Table
 
-_LARGE_LOG = 20_000
-_HUGE_LOG = 200_000
+_FOLDS = ((3e6, 5, 4), (2e7, 3, 2), (np.inf, 2, 2))
+"""Up to this many rows × features: the folds that score the policy, and those inside each fit that tune it."""
 _MOST_FEATURE_CELLS = 100_000_000
 _MOST_FEATURES = 400
 _FEWEST_ROWS_A_CATEGORY = 20
@@ -49,7 +49,7 @@ def learn_policy(log: Log, config: Config, source: Log, report: Callable[[str], 
     spaces = spaces_of(log, None)
     learner = _Learner(log, spaces, config)
     everything = np.arange(len(log))
-    fold_of = learner.folds(everything, 5 if len(log) < _LARGE_LOG else 3 if len(log) < _HUGE_LOG else 2)
+    fold_of = learner.folds(everything, learner.scoring_folds)
     choices = np.empty(len(log), np.int32)
     scores = np.empty(len(log))
     for fold in range(fold_of.max() + 1):
@@ -93,6 +93,7 @@ class _Learner:
         self.reward_range = float(np.ptp(rewards)) or 1.0
         self.targets = (rewards - self.lowest_reward) / self.reward_range
         self.encoder, self.kept, self.features = self._features(spaces)
+        _, self.scoring_folds, self.tuning_folds = next(each for each in _FOLDS if self.features.size <= each[0])
         self.fitter = TermFitter(self.features, config.seed)
         self.support, self.propensities = self._logging_policy()
 
@@ -107,7 +108,7 @@ class _Learner:
 
     def fit(self, rows: np.ndarray) -> TreeActor:
         """Returns the actor that these rows, and no others, give."""
-        fold_of = self.folds(rows, 4 if len(self.log) < _LARGE_LOG else 2)
+        fold_of = self.folds(rows, self.tuning_folds)
         *held_out, whole = self._reward_models(rows, fold_of)
         trust, offsets = trust_and_offsets(self._evidence(self._sample(rows), fold_of, held_out))
         rewards = whole._replace(trust=np.array(trust, np.float32), offsets=offsets.astype(np.float32))

@@ -46,7 +46,9 @@ def trust_and_offsets(evidence: Evidence) -> tuple[float, np.ndarray]:
     single = _shrunk(mean_advantage + mean_correction, variances)
 
     trust = _calibration(evidence, advantages - mean_advantage, corrections - mean_correction)
-    offsets = (1 - trust) * single + trust * _shrunk(mean_correction, variances)
+    # A trusted model's own means are steadier than the scores', so they take only a correction that is beyond noise.
+    means = mean_advantage + (1 - trust) * mean_correction + trust * _shrunk(mean_correction, variances)
+    offsets = _shrunk(means, variances) - trust * mean_advantage
     scores = advantages + corrections
     rows = np.arange(len(scores))
     gains = scores[rows, evidence.best(trust * advantages + offsets)] - scores[rows, evidence.best(single)]
@@ -69,9 +71,9 @@ def _calibration(evidence: Evidence, effects: np.ndarray, corrections: np.ndarra
 def _variances_of_means(evidence: Evidence) -> np.ndarray:
     """The residuals' variance is pooled, because a rare action's own few rows may all agree by chance."""
     spread = np.square(evidence.residuals).mean(dtype=float) + 1e-30
-    squared_weights = evidence.action_means(np.square(evidence.weights))
-    variances = spread * squared_weights / np.maximum(evidence.usable.sum(0), 1)
-    return np.where(variances > 0, variances, 1.0)
+    weights = evidence.weights * evidence.usable
+    effective_rows = np.square(weights.sum(0, dtype=float)) / (np.square(weights).sum(0, dtype=float) + 1e-30)
+    return spread / np.maximum(effective_rows, 0.01)
 
 
 def _shrunk(means: np.ndarray, variances: np.ndarray) -> np.ndarray:

@@ -1,0 +1,185 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from probes import TINY
+
+import dropac
+from dropac.ope.cross_fitted import held_out_actions
+
+OFFERS = np.array(["call", "mail", "none"])
+OBS = ["Age", "Region", "Spend"]
+
+
+def rates(table):
+    """A call works in the north, and a mail for those who gave no age."""
+    return 0.2 + 0.6 * np.column_stack([table.Region == "north", table.Age.isna(), np.full(len(table), 0.3)])
+
+
+def offers(rows=1500, seed=0):
+    rng = np.random.default_rng(seed)
+    age = np.where(rng.random(rows) < 0.3, np.nan, rng.integers(20, 70, rows))
+    region = rng.choice(["north", "south", "east"], rows)
+    table = pd.DataFrame({"Age": age, "Region": region, "Spend": rng.normal(size=rows)})
+    action = rng.integers(3, size=rows)
+    return table.assign(action=OFFERS[action], reward=1 * (rng.random(rows) < rates(table)[np.arange(rows), action]))
+
+
+def read(table, obs=OBS, **options):
+    return dropac.read_log(table, obs=obs, one_step=True, **{"propensity": "uniform"} | options)
+
+
+def learned(log, **options):
+    return dropac.EnergyAC.from_log(log, **options).learn().policy
+
+
+def exported(policy, path, **inputs):
+    return onnxruntime.InferenceSession(dropac.export_onnx(policy, path)).run(None, inputs)[0]
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return learned(read(offers()))
+
+
+def test_it_finds_the_segments_in_categories_and_gaps(policy):
+    fresh = offers(seed=1)
+    chosen = policy.predict(fresh)[0]
+    assert rates(fresh)[chosen[:, None] == OFFERS].mean() > rates(fresh).max(1).mean() - 0.02
+    north = {"age": 30, "region": "north", "spend": 0}
+    assert [policy.q_value(north, action) for action in ("call", "mail")] == pytest.approx([0.8, 0.2], abs=0.12)
+
+
+def test_the_file_acts_with_numpy_alone_and_exports(policy, tmp_path):
+    log = read(offers(seed=1)).matched_to(policy.spaces.observations.schema)
+    assert len(policy.trees.rewards.terms.leaves)
+    actions = dropac.load(policy.save(tmp_path / "p")).predict(log.observations)[0]
+    assert (exported(policy, tmp_path / "p.onnx", observation=log.observations) == actions).all()
+    program = "import dropac, sys; print(dropac.load('p').predict({'age': None, 'region': 'east', 'spend': 0})[0], "
+    program += "{'jax', 'lightgbm', 'scipy', 'sklearn'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == "mail set()\n"
+
+
+def test_with_nothing_to_find_it_takes_the_best_single_action_net_of_costs():
+    table = offers()
+    table["reward"] = np.random.default_rng(0).normal(table.Spend + (table.action == "call"))
+    assert set(learned(read(table)).predict(table)[0]) == {"call"}
+    costly = read(table, action_cost={"call": 2, "mail": 0.5, "none": 0})
+    assert set(learned(costly).predict(table)[0]) == {"none"}
+
+
+@pytest.mark.parametrize("effect", [0, 0.3])
+def test_a_rare_action_does_not_win_by_luck(effect):
+    rng = np.random.default_rng(0)
+    action = np.append(rng.integers(2, size=998), [2, 2])
+    x = rng.choice([-1, 1], 1000)
+    reward = (rng.random(1000) < 0.3 + action * (0.2 + effect * x)) | (action == 2)
+    table = pd.DataFrame({"x": x, "action": action, "reward": reward})
+    log = read(table.assign(action_prob=np.where(action == 2, 0.002, 0.499)), "x", propensity=None)
+    assert set(learned(log).predict(table[x > 0])[0]) == {1}
+
+
+def test_confounding_is_corrected_and_untried_actions_are_avoided():
+    """The drug helps, but mostly went to those who do badly. Above 1 nobody got it."""
+    rng = np.random.default_rng(0)
+    sick = rng.uniform(-2, 2, 2000)
+    drug = rng.random(2000) < np.select([sick > 1, sick > -1], [0, 0.8], 0.2)
+    table = pd.DataFrame({"sick": sick, "action": 1 * drug, "reward": rng.normal(drug - 8 * (abs(sick) < 1), 1)})
+    assert table.reward[drug].mean() < table.reward[~drug].mean()
+    with pytest.warns(UserWarning, match="fitted"):
+        policy = learned(read(table, "sick", propensity=None))
+    assert policy.predict({"sick": [-1.5, 0, 1.5]})[0].tolist() == [1, 1, 0]
+
+
+def test_no_rows_reward_reaches_its_own_stored_action_or_its_clusters():
+    table = offers(600).assign(family=np.arange(600) // 3)
+    first = learned(read(table, cluster="family")).cross_fit
+    assert (first.folds.reshape(-1, 3) == first.folds[::3, None]).all()
+    fold = first.folds == 0
+    second = learned(read(table.assign(reward=table.reward ^ fold), cluster="family")).cross_fit
+    assert (first.choices == second.choices)[fold].all() and (first.choices != second.choices)[~fold].any()
+
+
+def test_ope_uses_every_row_and_finds_them_in_any_order(policy):
+    table = offers()
+    stored = OFFERS[policy.cross_fit.choices]
+    result = dropac.ope.evaluate(table, policy, outcome_model="linear")
+    assert (result.episodes, result.episodes_left_out, result.verdict) == (1500, 0, "better")
+    assert result.value == dropac.ope.evaluate(read(table), stored, outcome_model="linear").value
+    order = np.random.default_rng(0).permutation(1500)
+    mixed = pd.concat([table.iloc[order].assign(reward=0.5), offers(100, seed=2)])
+    found = held_out_actions(read(mixed), policy)
+    assert (found.folds == np.append(policy.cross_fit.folds[order], [-1] * 100)).all()
+    assert (found.actions == np.append(stored[order], policy.predict(mixed[1500:])[0])).all()
+    assert held_out_actions(read(offers(seed=3)), policy) is None
+
+
+def test_only_open_actions_are_taken(tmp_path):
+    table = offers().assign(can_mail=1, can_none=1)
+    table["can_call"] = 1 * ((table.action == "call") | (table.index % 2 == 0))
+    log = read(table, available="can_*")
+    policy = learned(log)
+    masks = table[["can_call", "can_mail", "can_none"]].to_numpy(bool)
+    assert masks[np.arange(len(table)), policy.cross_fit.choices].all()
+    actions = policy.predict(table, action_masks=masks)[0]
+    assert set(actions[~masks[:, 0]]) == {"mail", "none"} and "call" in actions
+    assert (exported(policy, tmp_path / "p.onnx", observation=log.observations, action_masks=masks) == actions).all()
+
+
+def test_any_discrete_policy_takes_masks():
+    agent = dropac.EnergyAC("CartPole-v1", **TINY)
+    batch = np.zeros((50, 4))
+    assert agent.predict(batch[0], action_masks=[False, True])[0] == 1
+    assert not agent.predict(batch, deterministic=False, action_masks=[1, 0])[0].any()
+    for masks, words in (([0, 0], "no action open"), ([1, 0, 1], "shape"), ([2, 0], "true and false")):
+        with pytest.raises(dropac.DropacError, match=words):
+            agent.predict(batch, action_masks=masks)
+
+
+@pytest.mark.parametrize(("name", "slope"), [("SAC", 30), ("TD3", 0)])
+def test_a_continuous_action_follows_the_signal_and_not_the_noise(name, slope, tmp_path):
+    rng = np.random.default_rng(0)
+    x, dose = rng.uniform(-1, 1, (1000, 3)), rng.uniform(0, 100, 1000)
+    reward = rng.normal(x[:, 1] - ((dose - 50 - slope * x[:, 0]) / 30) ** 2, 0.5)
+    log = dropac.read_log({"obs": x, "action": dose, "reward": reward}, one_step=True)
+    policy = getattr(dropac, name).from_log(log).learn().policy
+    doses = policy.predict(x)[0]
+    assert np.abs(doses[:, 0] - 50 - slope * x[:, 0]).mean() < 6 and (np.ptp(doses) > 0) == bool(slope)
+    assert exported(policy, tmp_path / "p.onnx", observation=np.float32(x)) == pytest.approx(doses, abs=0.01)
+    assert policy.q_value([0, 0, 0], [50]) > policy.q_value([0, 0, 0], [95]) + 1
+
+
+@pytest.mark.parametrize("rows", [2, 9])
+def test_a_tiny_log_with_one_reward_gives_a_policy(rows):
+    table = pd.DataFrame({"x": 1.0, "action": np.arange(rows) % 2, "reward": 3.0})
+    assert learned(read(table, "x")).q_value([1.0], 0) == pytest.approx(3, abs=0.01)
+
+
+def test_the_run_folder_opens_resumes_and_is_never_overwritten(cli):
+    offers(300).to_csv("offers.csv", index=False)
+    train = "train --data offers.csv --one-step --obs age region --propensity uniform --out run"
+    result = json.loads(cli(f"{train} --seeds 0 1 --holdout 0.1 --json"))
+    assert len(dropac.load("run/seed-1").cross_fit.folds) == 270
+    saved = Path("run/seed-0/policy.safetensors").read_bytes()
+    Path("run/seed-0/summary.json").unlink()
+    assert json.loads(cli("resume run --steps 500 --json")) == result and Path("run/seed-0/summary.json").exists()
+    with pytest.warns(UserWarning, match="stopped learning by itself"):
+        assert dropac.resume("run/seed-0").learn(500).predict({"age": 30, "region": "east"})[0] in OFFERS
+    assert "already exists" in cli.error(train) and "--steps" in cli.error("diagnose run/seed-0")
+    assert "no networks" in cli.error("resume run --online --env CartPole-v1 --steps 9")
+    with pytest.raises(dropac.DropacError, match="no networks"):
+        dropac.EnergyAC.load("run/seed-0", env="CartPole-v1")
+    assert Path("run/seed-0/policy.safetensors").read_bytes() == saved
+
+
+def test_a_number_of_steps_trains_the_actor_critic():
+    agent = dropac.EnergyAC.from_log(read(offers(60), "Region"), seed=None)
+    seed = agent.config.seed
+    with pytest.warns(UserWarning, match="stops by itself"):
+        agent.learn(32)
+    assert (agent.num_timesteps, agent.policy.trees, agent.config.seed) == (32, None, seed)
