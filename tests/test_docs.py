@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 from typing import get_args
@@ -10,6 +11,7 @@ from dropac.cli.main import Command
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WORKED = ROOT / "docs/table-to-decision.md"
 
 
 def examples_in(page):
@@ -27,7 +29,7 @@ def readers_own(tmp_path, monkeypatch):
     return {"dropac": dropac, "agent": agent, "log": log}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples_in(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples_in(page) and page != WORKED], ids=lambda x: x.name)
 def test_examples_run(page, readers_own):
     for example in examples_in(page):
         exec(example, readers_own)
@@ -44,6 +46,19 @@ def test_the_commands_of_getting_started_run_when_shortened(cli):
     lines = re.findall(r"^dropac (.*)", (ROOT / "docs/getting-started.md").read_text(), re.MULTILINE)
     shown = [cli(f"{line} {(shortened | {'study': '--plan'}).get(line.split()[0], '')}") for line in lines]
     assert len(shown) == 6 and all(shown)
+
+
+def test_the_worked_example_gives_what_its_page_says(cli):
+    prepare, act = examples_in(WORKED)
+    exec(prepare, names := {})
+    lines = re.findall(r"^dropac (.*)", WORKED.read_text().replace("\\\n", ""), re.MULTILINE)
+    rule, _, learned, explained = (json.loads(cli(f"{line} --json")) for line in lines)
+    exec(act, names)
+    policy = learned["policies"][0]
+    assert (rule["verdict"], policy["verdict"], policy["episodes"]) == ("cannot tell", "better", 1410)
+    assert all(f"{each['value']:.2f} sales" in WORKED.read_text() for each in (rule, policy))
+    assert learned["comparisons"][0]["verdict"] == "cannot tell" and Path("decision.html").exists()
+    assert explained["actions"]["opt-out"] == 1 and set(names["table"].next_offer) == {"opt-out"}
 
 
 def test_the_reference_names_every_command_and_public_name():
