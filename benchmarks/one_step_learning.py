@@ -38,9 +38,9 @@ def written_for_peers(task, stem):
     return stem
 
 
-def tables(seeds, names=tuple(SOURCES)):
+def tables(seeds):
     rows, leads = [], []
-    for name in names:
+    for name in SOURCES:
         tasks = {seed: bandit(name, seed) for seed in seeds}
         ours = np.array([true_value(task, seed) for seed, task in tasks.items()])
         with tempfile.TemporaryDirectory() as folder:
@@ -88,23 +88,26 @@ def made_log(task, rng, rows=4000):
     return dropac.read_log({"obs": x, "action": actions, "reward": 1.0 * rewards, "action_prob": chance}, one_step=True)
 
 
-def made(seeds, score=True):
-    x = np.random.default_rng(0).normal(size=(20_000, 10))
+def made(seeds):
+    x = np.random.default_rng(0).normal(size=(100_000, 10))
     rows = []
     for name, task in MADE.items():
         means = np.array([task.mean_reward(x, np.full(len(x), action)) for action in task.actions])
-        values, errors, covered = [], [], 0
+        single = means.mean(1).max()
+        gains, errors, covered = [], [], 0
         for seed in seeds:
             log = made_log(task, np.random.default_rng([seed, len(rows)]))
             policy = learned(log, seed)
-            values.append(task.mean_reward(x, policy.predict(x)[0].ravel()).mean())
-            if score:
-                result = dropac.ope.evaluate(log, policy)
-                errors.append(result.value - values[-1])
-                covered += result.interval[0] <= values[-1] <= result.interval[1]
-        known = f"{means.mean(1).max():.3f}", f"{means.max(0).mean():.3f}"
-        rows.append([name, *known, interval(values, 3), errors and interval(errors, 3), f"{covered} of {len(seeds)}"])
-    print_table(["Table", "Best single action", "Best policy", "Learned", "`ope` less the truth", "Covered"], rows)
+            value = task.mean_reward(x, policy.predict(x)[0].ravel()).mean()
+            result = dropac.ope.evaluate(log, policy)
+            gains.append(value - single)
+            errors.append(result.value - value)
+            covered += result.interval[0] <= value <= result.interval[1]
+        gain = interval(gains, 3) if np.ptp(gains) else f"{gains[0]:.3f}"
+        rows.append(
+            [name, f"{means.max(0).mean() - single:.3f}", gain, interval(errors, 3), f"{covered} of {len(seeds)}"]
+        )
+    print_table(["Table", "Best gain over one action", "Learned gain", "`ope` less the truth", "Covered"], rows)
 
 
 def hillstrom(seeds, path):
@@ -126,7 +129,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["tables", "made", "hillstrom"])
     parser.add_argument("file", nargs="?")
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, help="10 unless set, and 5 for hillstrom")
     arguments = parser.parse_args()
-    seeds = range(FIRST_SEED, FIRST_SEED + arguments.seeds)
+    seeds = range(FIRST_SEED, FIRST_SEED + (arguments.seeds or (5 if arguments.part == "hillstrom" else 10)))
     hillstrom(seeds, arguments.file) if arguments.part == "hillstrom" else globals()[arguments.part](seeds)

@@ -68,7 +68,8 @@ def test_the_file_acts_with_numpy_alone_and_exports(policy, tmp_path):
 def test_with_nothing_to_find_it_takes_the_best_single_action_net_of_costs():
     table = offers()
     table["reward"] = np.random.default_rng(0).normal(table.Spend + (table.action == "call"))
-    assert set(learned(read(table)).predict(table)[0]) == {"call"}
+    policy = learned(read(table))
+    assert set(policy.predict(table)[0]) == set(OFFERS[policy.cross_fit.choices]) == {"call"}
     costly = read(table, action_cost={"call": 2, "mail": 0.5, "none": 0})
     assert set(learned(costly).predict(table)[0]) == {"none"}
 
@@ -97,11 +98,11 @@ def test_confounding_is_corrected_and_untried_actions_are_avoided():
 
 
 def test_no_rows_reward_reaches_its_own_stored_action_or_its_clusters():
-    table = offers(600).assign(family=np.arange(600) // 3)
+    table = offers().assign(family=np.arange(1500) // 3)
     first = learned(read(table, cluster="family")).cross_fit
     assert (first.folds.reshape(-1, 3) == first.folds[::3, None]).all()
     fold = first.folds == 0
-    second = learned(read(table.assign(reward=table.reward ^ fold), cluster="family")).cross_fit
+    second = learned(read(table.assign(reward=table.reward ^ (fold & (table.Spend > 0))), cluster="family")).cross_fit
     assert (first.choices == second.choices)[fold].all() and (first.choices != second.choices)[~fold].any()
 
 
@@ -152,6 +153,18 @@ def test_a_continuous_action_follows_the_signal_and_not_the_noise(name, slope, t
     assert np.abs(doses[:, 0] - 50 - slope * x[:, 0]).mean() < 6 and (np.ptp(doses) > 0) == bool(slope)
     assert exported(policy, tmp_path / "p.onnx", observation=np.float32(x)) == pytest.approx(doses, abs=0.01)
     assert policy.q_value([0, 0, 0], [50]) > policy.q_value([0, 0, 0], [95]) + 1
+
+
+@pytest.mark.parametrize("tablet", [0.01, 4.5])
+def test_a_dose_stays_near_those_that_were_tried_for_such_a_patient(tablet):
+    rng = np.random.default_rng(0)
+    weight = rng.normal(70, 10, 1000)
+    dose = tablet * np.round(rng.normal(weight, 2) / tablet)
+    table = pd.DataFrame({"weight": weight, "action": dose})
+    table["reward"] = rng.normal(0.3 * weight - ((dose - weight - 2) / 4) ** 2, 0.3)
+    policy = learned(read(table, "weight", propensity=None))
+    for doses in (policy.predict(table)[0], policy.cross_fit.choices):
+        assert np.abs(doses[:, 0] - weight - 2).mean() < 1 + tablet / 2
 
 
 @pytest.mark.parametrize("rows", [2, 9])

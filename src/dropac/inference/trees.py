@@ -13,8 +13,10 @@ SPLITS = 7
 _BITS = (1 << np.arange(SPLITS)).astype(np.uint8)
 _SHARPNESS = 1e9
 """Turns predicted rewards into logits whose softmax takes the best action."""
-_UNSUPPORTED = 4.0
-"""More than any difference between two predictions, so an unsupported action is taken only if no other is open."""
+_UNSUPPORTED = np.array(100, np.float32)
+"""Ranks an unsupported action below any prediction. If only such actions are open, the likeliest is taken."""
+_BOUND = np.array(1 - 1e-7, np.float32)
+"""The largest action whose inverse tanh is finite."""
 _COMPARISONS_AT_ONCE = 2**20
 
 
@@ -40,6 +42,9 @@ class Ensemble(NamedTuple):
         numbered = [part._replace(tree_outputs=part.tree_outputs + place) for place, part in enumerate(parts)]
         fields = zip(cls._fields, zip(*numbered, strict=True), strict=True)
         return cls(*(np.concatenate(arrays, int(name == "weight")) for name, arrays in fields))
+
+    def times(self, factor: float) -> "Ensemble":
+        return self._replace(bias=factor * self.bias, weight=factor * self.weight, leaves=factor * self.leaves)
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
         """Maps [rows, features] to [rows, outputs]."""
@@ -94,6 +99,33 @@ class RewardModel(NamedTuple):
         return 0.5 * (1 + np.tanh(0.5 * self.terms(features) @ self.basis))
 
 
+class Levels(NamedTuple):
+    """A finite set of continuous actions for each observation, as points of the unit box."""
+
+    centre: Ensemble
+    """The logging policy's mean action."""
+    shifts: np.ndarray
+    """[levels, dimensions]: each level's distance from the centre."""
+    log_spreads: np.ndarray
+    """The rest of a head, after the means. It is empty for a distribution that needs none."""
+
+    def unit(self, features: np.ndarray, choices: np.ndarray) -> np.ndarray:
+        return (self.centre(features) + self.shifts[choices]).clip(-_BOUND, _BOUND)
+
+    def head(self, features: np.ndarray, choices: np.ndarray) -> np.ndarray:
+        spreads = np.broadcast_to(self.log_spreads, (len(features), len(self.log_spreads)))
+        return np.hstack([np.arctanh(self.unit(features, choices)), spreads])
+
+    def nearest(self, features: np.ndarray, unit: np.ndarray) -> np.ndarray:
+        """Returns the index of the level nearest to each of [rows, dimensions] actions."""
+        return (np.square(self.shifts).sum(1) - 2 * (unit - self.centre(features)) @ self.shifts.T).argmin(1)
+
+    def to_onnx(self, graph: "Graph", features: str, ranks: str) -> str:
+        shifts = graph.op("Gather", self.shifts, graph.op("ArgMax", ranks, axis=1, keepdims=0))
+        unit = graph.op("Add", self.centre.to_onnx(graph, features), shifts)
+        return graph.op("Atanh", graph.op("Clip", unit, np.array(-_BOUND), _BOUND))
+
+
 class TreeActor(NamedTuple):
     """Takes the action with the highest predicted reward, among those that the log supports for the observation."""
 
@@ -102,43 +134,41 @@ class TreeActor(NamedTuple):
     rewards: RewardModel
     support: Ensemble
     """Has an output for each action, which is negative where the logging policy next to never took it."""
-    levels: np.ndarray | None = None
-    """For continuous actions, [actions, dimensions]: the points of the unit box among which it chooses."""
-    level_heads: np.ndarray | None = None
-    """For each level, the head whose deterministic action it is."""
+    levels: Levels | None = None
+    """For continuous actions: those among which it chooses."""
 
     @classmethod
     def from_tree(cls, tree: Sequence[Any]) -> "TreeActor":
-        features, (terms, *rewards), support, *levels = tree
-        return cls(features, RewardModel(Ensemble(*terms), *rewards), Ensemble(*support), *levels)
+        features, (terms, *rewards), support, levels = tree
+        levels = levels and Levels(Ensemble(*levels[0]), *levels[1:])
+        return cls(features, RewardModel(Ensemble(*terms), *rewards), Ensemble(*support), levels)
 
     def head(self, features: np.ndarray) -> np.ndarray:
         """Maps the encoder's [..., features] to what an actor's network would give."""
-        ranks = self.ranks(np.atleast_2d(features)[:, self.features]).reshape(*features.shape[:-1], -1)
-        return ranks * _SHARPNESS if self.level_heads is None else self.level_heads[ranks.argmax(-1)]
+        own = np.atleast_2d(features)[:, self.features]
+        ranks = self.ranks(own)
+        head = ranks * _SHARPNESS if self.levels is None else self.levels.head(own, ranks.argmax(1))
+        return head if features.ndim > 1 else head[0]
 
     def ranks(self, own_features: np.ndarray) -> np.ndarray:
         """Returns [rows, actions] numbers that are in the order of the policy's preference."""
         rewards = self.rewards
         predicted = rewards.trust * rewards.raw(own_features) + rewards.offsets
-        return predicted - np.float32(_UNSUPPORTED) * (self.support(own_features) < 0)
+        support = self.support(own_features)
+        return np.where(support < 0, support - _UNSUPPORTED, predicted)
 
     def q(self, features: np.ndarray, unit: np.ndarray) -> np.ndarray:
         """Returns the predicted reward of one-hot actions, or of the level nearest to each continuous one."""
-        predicted = self.rewards(np.atleast_2d(features)[:, self.features]).reshape(*features.shape[:-1], -1)
-        if self.levels is None:
-            return (predicted * unit).sum(-1)
-        nearest = np.square(unit[..., None, :] - self.levels).sum(-1).argmin(-1)
-        return np.take_along_axis(predicted, nearest[..., None], -1)[..., 0]
+        own, unit = np.atleast_2d(features)[:, self.features], np.atleast_2d(unit)
+        choices = unit.argmax(1) if self.levels is None else self.levels.nearest(own, unit)
+        return self.rewards(own)[np.arange(len(own)), choices].reshape(features.shape[:-1])[()]
 
     def to_onnx(self, graph: "Graph", features: str) -> str:
         """Adds the steps from the encoder's features to a head with the same deterministic action as `head`."""
         own = graph.op("Gather", features, self.features, axis=1)
         raw = graph.op("Sigmoid", graph.op("MatMul", self.rewards.terms.to_onnx(graph, own), self.rewards.basis))
         predicted = graph.op("Add", graph.op("Mul", raw, self.rewards.trust), self.rewards.offsets)
-        unsupported = graph.op("Less", self.support.to_onnx(graph, own), np.zeros((), np.float32))
-        lowered = graph.op("Sub", predicted, np.array(_UNSUPPORTED, np.float32))
-        ranks = graph.op("Where", unsupported, lowered, predicted)
-        if self.level_heads is None:
-            return ranks
-        return graph.op("Gather", self.level_heads, graph.op("ArgMax", ranks, axis=1, keepdims=0))
+        support = self.support.to_onnx(graph, own)
+        unsupported = graph.op("Less", support, np.zeros((), np.float32))
+        ranks = graph.op("Where", unsupported, graph.op("Sub", support, _UNSUPPORTED), predicted)
+        return ranks if self.levels is None else self.levels.to_onnx(graph, own, ranks)

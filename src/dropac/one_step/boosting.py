@@ -47,6 +47,11 @@ class Term(NamedTuple):
     logits: np.ndarray
     factors: np.ndarray
 
+    @classmethod
+    def of(cls, rows: np.ndarray, targets: np.ndarray) -> "Term":
+        """Returns the task of a plain logistic regression."""
+        return cls(rows, targets, np.zeros(len(rows)), np.ones(len(rows)))
+
     def select(self, mask: np.ndarray) -> "Term":
         return Term(*(each[mask] for each in self))
 

@@ -10,14 +10,15 @@ from scipy.special import expit, logit
 from dropac.config import Config
 from dropac.data.logs.fingerprints import remember
 from dropac.data.logs.log import Log
-from dropac.data.logs.rows import policy_values, spaces_of
-from dropac.inference.encoder import Encoder
+from dropac.data.logs.rows import spaces_of
+from dropac.inference.actions import Actions
 from dropac.inference.policy import CrossFit, Policy, distribution_of
 from dropac.inference.spaces import Spaces
 from dropac.inference.trees import Ensemble, RewardModel, TreeActor
 from dropac.maths.distributions import SquashedGaussian
 from dropac.maths.streams import Purpose, stream
 from dropac.one_step.boosting import Term, TermFitter
+from dropac.one_step.features import Features
 from dropac.one_step.menu import Menu
 from dropac.one_step.trust import Evidence, trust_and_offsets
 from dropac.ope.behaviour import stated_fault
@@ -26,13 +27,12 @@ from dropac.ope.values import Table
 
 _FOLDS = ((3e6, 5, 4), (2e7, 3, 2), (np.inf, 2, 2))
 """Up to this many rows × features: the folds that score the policy, and those inside each fit that tune it."""
-_MOST_FEATURE_CELLS = 100_000_000
-_MOST_FEATURES = 400
-_FEWEST_ROWS_A_CATEGORY = 20
 _MOST_SCORES = 3_000_000
 """Rows × actions. More would hardly change the trust, or the fitted logging policy."""
-_SUPPORT = 0.01
-"""An action is unsupported where its chance was below this, and below a tenth of its share of the log."""
+_SUPPORTING_ROWS = 200
+"""An action is unsupported where it was clearly less likely than all but this many of the logged actions."""
+_ALWAYS_SUPPORTED = 0.05
+"""A chance that is always enough."""
 _LOG_SPREAD = -3.0
 """Of a sampled continuous action, before the tanh."""
 
@@ -48,17 +48,19 @@ def learn_policy(log: Log, config: Config, source: Log, report: Callable[[str], 
     """Returns the policy learned from `log`, which is all or part of `source`. `report` gets each stage in words."""
     spaces = spaces_of(log, None)
     learner = _Learner(log, spaces, config)
-    everything = np.arange(len(log))
-    fold_of = learner.folds(everything, learner.scoring_folds)
+    fold_of = learner.folds(np.arange(len(log)), learner.scoring_folds)
+    report("learning from every row")
+    actor = learner.fit(np.arange(len(log)), may_trust=True)
     choices = np.empty(len(log), np.int32)
     scores = np.empty(len(log))
     for fold in range(fold_of.max() + 1):
         report(f"learning without fold {fold + 1} of {fold_of.max() + 1}")
-        actor = learner.fit(np.flatnonzero(fold_of != fold))
+        # A single action must not get the credit for a choice among several.
+        without = learner.fit(np.flatnonzero(fold_of != fold), may_trust=bool(actor.rewards.trust))
         for rows in learner.chunks(np.flatnonzero(fold_of == fold)):
-            choices[rows], scores[rows] = learner.choices_and_scores(actor, rows)
-    report("learning from every row")
-    actor = learner.fit(everything)
+            choices[rows], scores[rows] = learner.choices_and_scores(without, rows)
+    if actor.levels is not None:
+        choices = spaces.actions.from_unit(actor.levels.unit(learner.features, choices))
     policy = Policy(
         config=config,
         spaces=spaces,
@@ -83,18 +85,17 @@ class _Learner:
 
     def __init__(self, log: Log, spaces: Spaces, config: Config) -> None:
         self.log = log
-        self.config = config
         self.rng = stream(config.seed, Purpose.FOLDS, 1)
-        self.menu = Menu.of(log, spaces.actions, self.rng)
-        self.open = np.broadcast_to(True if log.available is None else log.available, (len(log), self.menu.size))
         self.clusters = self.rng.permutation(log.episode_clusters.max() + 1)[log.episode_clusters]
         rewards = log.rewards
         self.lowest_reward = float(rewards.min())
         self.reward_range = float(np.ptp(rewards)) or 1.0
         self.targets = (rewards - self.lowest_reward) / self.reward_range
-        self.encoder, self.kept, self.features = self._features(spaces)
+        self.encoder, self.kept, self.features = Features.of(log, spaces.observations)
         _, self.scoring_folds, self.tuning_folds = next(each for each in _FOLDS if self.features.size <= each[0])
         self.fitter = TermFitter(self.features, config.seed)
+        self.menu = self._menu(spaces.actions, config)
+        self.open = np.broadcast_to(True if log.available is None else log.available, (len(log), self.menu.size))
         self.support, self.propensities = self._logging_policy()
 
     def folds(self, rows: np.ndarray, count: int) -> np.ndarray:
@@ -106,13 +107,13 @@ class _Learner:
     def chunks(self, rows: np.ndarray) -> list[np.ndarray]:
         return chunks(rows, max(len(self.kept), self.menu.size))
 
-    def fit(self, rows: np.ndarray) -> TreeActor:
-        """Returns the actor that these rows, and no others, give."""
+    def fit(self, rows: np.ndarray, may_trust: bool) -> TreeActor:
+        """Returns the actor that these rows, and no others, give. Unless it may trust, it takes a single action."""
         fold_of = self.folds(rows, self.tuning_folds)
         *held_out, whole = self._reward_models(rows, fold_of)
-        trust, offsets = trust_and_offsets(self._evidence(self._sample(rows), fold_of, held_out))
+        trust, offsets = trust_and_offsets(self._evidence(self._sample(rows), fold_of, held_out), may_trust)
         rewards = whole._replace(trust=np.array(trust, np.float32), offsets=offsets.astype(np.float32))
-        return TreeActor(self.kept, rewards, self.support, self.menu.levels, self._level_heads())
+        return TreeActor(self.kept, rewards, self.support, self.menu.levels)
 
     def choices_and_scores(self, actor: TreeActor, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the actor's choice in each row, and its doubly robust score."""
@@ -122,37 +123,27 @@ class _Learner:
         residuals = self.targets[rows] - predictions[places, self.menu.taken[rows]]
         return choices, predictions[places, choices] + residuals * self._weights(rows)[places, choices]
 
-    def _features(self, spaces: Spaces) -> tuple[Encoder, np.ndarray, np.ndarray]:
-        """Returns the encoder, and the indices and values of its useful features: numbers and common categories."""
-        layout = spaces.observations
-        values = policy_values(self.log, layout)
-        moments = Encoder.identity(layout.categories).moments(values)
-        encoder = Encoder.standardising(moments.mean, moments.spread(), layout.categories)
-        is_number = np.repeat(np.equal(layout.categories, 0), np.maximum(layout.categories, 1))
-        counts = np.where(is_number, np.inf, moments.mean * len(values))
-        most = max(min(_MOST_FEATURE_CELLS // len(values), _MOST_FEATURES), is_number.sum())
-        count = np.clip((counts >= _FEWEST_ROWS_A_CATEGORY).sum(), 1, most)
-        kept = np.sort(np.argsort(-counts, kind="stable")[:count])
-        narrow = Encoder(*(None if each is None else each[kept] for each in encoder))
-        features = np.empty((len(values), len(kept)), np.float32)
-        for rows in chunks(np.arange(len(values)), len(kept)):
-            features[rows] = narrow(values[rows])
-        return encoder, kept, features
+    def _menu(self, actions: Actions, config: Config) -> Menu:
+        if actions.discrete:
+            return Menu.of_labels(self.log.actions, actions.size)
+        has_spreads = isinstance(distribution_of(config, False), SquashedGaussian)
+        log_spreads = np.full(actions.size * has_spreads, _LOG_SPREAD, np.float32)
+        return Menu.of_levels(actions.to_unit(self.log.actions), self.fitter, self.clusters % 2, self.rng, log_spreads)
 
     def _logging_policy(self) -> tuple[Ensemble, np.ndarray]:
         """Returns the model of where each action is supported, and the chance of each row's action or level."""
         log, taken = self.log, self.menu.taken
         stated = log.log_propensities if log.discrete else None
         is_uniform = stated is not None and np.allclose(np.exp(stated) * self.open.sum(1), 1, atol=0.02)
-        rows = self._sample(np.arange(len(log)), _MOST_SCORES // 10)
-        model = Ensemble.side_by_side([self._chance_of(each, rows, is_uniform) for each in range(self.menu.size)])
+        sample = self._sample(np.arange(len(log)), _MOST_SCORES // 10)
+        model = Ensemble.side_by_side([self._chance_of(each, sample, is_uniform) for each in range(self.menu.size)])
         fitted = np.empty(len(log))
         for rows in self.chunks(np.arange(len(log))):
             chances = expit(model(self.features[rows])) * self.open[rows]
             fitted[rows] = chances[np.arange(len(rows)), taken[rows]] / chances.sum(1)
-        shares = np.bincount(taken, minlength=self.menu.size) / len(log)
-        least = np.where(shares > 0, np.minimum(shares / 10, _SUPPORT), 1)
-        support = model._replace(bias=(model.bias - logit(least).clip(max=1e3)).astype(np.float32))
+        least = min(0.6 * np.sort(fitted)[min(_SUPPORTING_ROWS, len(log) // 20)], _ALWAYS_SUPPORTED)
+        was_taken = np.bincount(taken, minlength=self.menu.size) > 0
+        support = model._replace(bias=np.where(was_taken, model.bias - logit(least), -1e9).astype(np.float32))
         fault = "The log has no propensities"
         if stated is not None:
             fault = stated_fault(log, Table.of_one_state(log), lambda: float(np.log(fitted).mean())) or ""
@@ -163,8 +154,7 @@ class _Learner:
     def _chance_of(self, action: int, rows: np.ndarray, is_uniform: bool) -> Ensemble:
         """Returns the logit of the logging policy's chance of one action, where it was open."""
         rows = rows[self.open[rows, action]][: 0 if is_uniform else None]
-        term = Term(rows, self.menu.taken[rows] == action, np.zeros(len(rows)), np.ones(len(rows)))
-        return self.fitter.fit(term, self.clusters % 2).models[-1]
+        return self.fitter.fit(Term.of(rows, self.menu.taken[rows] == action), self.clusters % 2).models[-1]
 
     def _reward_models(self, rows: np.ndarray, fold_of: np.ndarray) -> list[RewardModel]:
         """Fits the terms in turn, each to what the earlier ones left. Returns a model a fold, and the whole's."""
@@ -198,10 +188,3 @@ class _Learner:
 
     def _sample(self, rows: np.ndarray, scores: int = _MOST_SCORES) -> np.ndarray:
         return np.sort(self.rng.permutation(rows)[: max(scores // self.menu.size, 5000)])
-
-    def _level_heads(self) -> np.ndarray | None:
-        if self.menu.levels is None:
-            return None
-        means = SquashedGaussian().to_latent(self.menu.levels)
-        has_spreads = isinstance(distribution_of(self.config, False), SquashedGaussian)
-        return np.hstack([means, np.full_like(means, _LOG_SPREAD)] if has_spreads else [means], dtype=np.float32)

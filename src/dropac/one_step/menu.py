@@ -7,13 +7,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy.cluster.vq import kmeans2, vq
 
-from dropac.data.logs.log import Log
-from dropac.inference.actions import Actions
+from dropac.inference.trees import Ensemble, Levels
+from dropac.one_step.boosting import Term, TermFitter
 
 _LEVELS_A_DIMENSION = 32
 _MOST_LEVELS = 96
 _MOST_CLUSTERED_ROWS = 20_000
 _DEGREE = 4
+_LEAST_EXPLAINED = 0.1
+"""A mean action that explains less of the actions' variance is not worth following."""
+_STRAIGHT = 0.02
+"""This close to 0.5 the sigmoid is a straight line, with a slope of 0.25."""
 
 
 class Menu(NamedTuple):
@@ -21,17 +25,41 @@ class Menu(NamedTuple):
     """[rows]: the index of each row's action, or of the level nearest to it."""
     basis: np.ndarray
     """[terms, actions]. The first term is shared by every action."""
-    levels: np.ndarray | None = None
-    """For continuous actions, [actions, dimensions] points of the unit box."""
+    levels: Levels | None = None
 
     @classmethod
-    def of(cls, log: Log, actions: Actions, rng: np.random.Generator) -> "Menu":
-        """Each label has a term of its own. Levels share polynomial terms, so that each learns from its neighbours."""
-        if log.discrete:
-            return cls(log.actions, np.vstack([np.ones(actions.size), np.eye(actions.size)]).astype(np.float32))
-        unit = actions.to_unit(log.actions)
-        levels = _levels(unit, rng)
-        return cls(vq(unit, levels)[0], _polynomials(levels).astype(np.float32), levels)
+    def of_labels(cls, taken: np.ndarray, count: int) -> "Menu":
+        """Each label has a term of its own."""
+        return cls(taken, np.vstack([np.ones(count), np.eye(count)]).astype(np.float32))
+
+    @classmethod
+    def of_levels(
+        cls,
+        unit: np.ndarray,
+        fitter: TermFitter,
+        fold_of: np.ndarray,
+        rng: np.random.Generator,
+        log_spreads: np.ndarray,
+    ) -> "Menu":
+        """Returns the menu for [rows, dimensions] actions in the unit box.
+
+        A few distinct actions, such as list prices, are the levels. Otherwise the levels are shifts from the logging
+        policy's mean, so that a log whose actions follow the observation closely still tries each level everywhere.
+        Levels share polynomial terms, so each learns from its neighbours.
+        """
+        count = min(_LEVELS_A_DIMENSION * unit.shape[1], _MOST_LEVELS)
+        sample = rng.permutation(len(unit))[:_MOST_CLUSTERED_ROWS]
+        shifts = np.unique(unit[sample], axis=0)
+        is_list = len(shifts) <= count
+        centre = _mean_action(unit, np.arange(0 if is_list else len(unit)), fitter, fold_of)
+        shifted = unit - centre(fitter.features)
+        if (shifted.var(0) > (1 - _LEAST_EXPLAINED) * unit.var(0)).all():
+            centre, shifted = centre.times(0), unit
+        if not is_list:
+            with warnings.catch_warnings(action="ignore"):  # An empty cluster keeps its first centre: no harm.
+                shifts = kmeans2(shifted[sample], count, minit="++", rng=rng)[0]
+        levels = Levels(centre, shifts.astype(np.float32), log_spreads)
+        return cls(vq(shifted, shifts)[0], _polynomials(shifts).astype(np.float32), levels)
 
     @property
     def size(self) -> int:
@@ -44,20 +72,15 @@ class Menu(NamedTuple):
         return self.basis.T @ self.basis / self.size
 
 
-def _levels(unit: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Returns the distinct actions if they are few, such as list prices, and else the centres of k-means."""
-    count = min(_LEVELS_A_DIMENSION * unit.shape[1], _MOST_LEVELS)
-    sample = rng.permutation(unit)[:_MOST_CLUSTERED_ROWS]
-    distinct = np.unique(sample, axis=0)
-    if len(distinct) <= count:
-        return distinct
-    with warnings.catch_warnings(action="ignore"):  # An empty cluster keeps its first centre, which is harmless.
-        return kmeans2(sample, count, minit="++", rng=rng)[0]
+def _mean_action(unit: np.ndarray, rows: np.ndarray, fitter: TermFitter, fold_of: np.ndarray) -> Ensemble:
+    """Returns the regression of the action on the features in these rows. With no rows, it is 0."""
+    terms = [Term.of(rows, 0.5 + _STRAIGHT * each) for each in unit[rows].T]
+    return Ensemble.side_by_side([fitter.fit(term, fold_of).models[-1] for term in terms]).times(0.25 / _STRAIGHT)
 
 
 def _polynomials(levels: np.ndarray) -> np.ndarray:
     """Returns [terms, levels] polynomials, in order of degree. They are uncorrelated, with a mean square of 1."""
-    dimensions = levels.T
+    dimensions = (levels / (levels.std(0) + 1e-12)).T
     products = [first * second for first, second in itertools.combinations_with_replacement(dimensions, 2)]
     powers = [each**degree for degree in range(3, _DEGREE + 1) for each in dimensions]
     basis = [np.ones(len(levels))]

@@ -33,7 +33,7 @@ class Evidence(NamedTuple):
         return np.where(self.usable, values, -np.inf).argmax(1)
 
 
-def trust_and_offsets(evidence: Evidence) -> tuple[float, np.ndarray]:
+def trust_and_offsets(evidence: Evidence, may_trust: bool) -> tuple[float, np.ndarray]:
     """Returns the `trust` and the [actions] `offsets` of a `RewardModel`.
 
     The trust is 0 unless choosing by the model beats the best single action by a standard error.
@@ -44,6 +44,8 @@ def trust_and_offsets(evidence: Evidence) -> tuple[float, np.ndarray]:
     mean_advantage = evidence.action_means(advantages)
     variances = _variances_of_means(evidence)
     single = _shrunk(mean_advantage + mean_correction, variances)
+    if not may_trust:
+        return 0.0, single
 
     trust = _calibration(evidence, advantages - mean_advantage, corrections - mean_correction)
     # A trusted model's own means are steadier than the scores', so they take only a correction that is beyond noise.

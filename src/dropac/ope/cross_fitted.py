@@ -62,11 +62,9 @@ def own_actions(log: Log, policy: Policy, rows: np.ndarray) -> np.ndarray:
 
 
 def _stored_actions(log: Log, policy: Policy, rows: np.ndarray, choices: np.ndarray) -> np.ndarray:
-    assert policy.trees is not None
-    if policy.trees.level_heads is not None:
-        levels = policy.spaces.actions.from_unit(policy.distribution.mode(policy.trees.level_heads))
-        return _in_order_of(log, policy, levels[choices])
-    masks = log.available_among(policy.actions or ())
+    if policy.actions is None:
+        return _in_order_of(log, policy, choices)
+    masks = log.available_among(policy.actions)
     if masks is not None and not masks[rows, choices].all():
         raise InputError(
             "The policy was trained on these rows with other open actions, so they cannot score it fairly. "
