@@ -53,6 +53,8 @@ class Agent:
     tensorboard_log: FilePath | None
     _loaded_buffer: ReplayBuffer | None
     """A buffer that waits for the run to start."""
+    _log: "Log | None"
+    """A one-step log, until `learn` says whether to train the networks on it."""
 
     def __init__(
         self, *positional: EnvSource, policy: object = None, env: EnvSource = None, **options: Unpack[Keywords]
@@ -370,8 +372,7 @@ class Agent:
         self._run: Run | None = None
         self._saved = saved
         """The policy that `load` read, until the first `learn`; or one that stopped by itself."""
-        self._log: Log | None = None
-        """A one-step log, until `learn` says whether to train the networks on it."""
+        self._log = None
         self._loaded_buffer = None
         self._gives_vec_env = saved is not None
         self._reporter = Reporter(self._arguments.stats_window_size)

@@ -134,7 +134,7 @@ class _Imitation:
         self.rule = fit_rule(log, everything, self.actions, len(self.labels) or None)
         self.imitated = self._applied(self.rule, everything)
 
-    def held_out(self) -> tuple[Log, np.ndarray, dict[str, Listed]]:
+    def held_out(self) -> tuple[Log, np.ndarray, dict[str, Any]]:
         """Returns the episodes to score, their rows, and the actions of the policy and the rule in them.
 
         A fold's rule imitates the policy that was learned without the fold, so it too has seen none of its rewards.

@@ -31,10 +31,12 @@ class Features(NamedTuple):
         moments = Encoder.identity(layout.categories).moments(values[:: 1 + len(log) // _MOST_MEASURED_ROWS])
         encoder = Encoder.standardising(moments.mean, moments.spread(), layout.categories)
         kept = _useful(layout, moments.mean, len(log))
+        # Expanding only the kept categories saves most of the time. With no categories, there is nothing to expand.
+        expands = encoder.column is not None
         narrow = Encoder(*(None if each is None else each[kept] for each in encoder))
         table = np.empty((len(log), len(kept)), np.float32)
         for rows in chunks(np.arange(len(log)), len(kept)):
-            table[rows] = narrow(values[rows])
+            table[rows] = narrow(values[rows] if expands else values[rows][:, kept])
         return cls(encoder, kept, table)
 
 

@@ -184,7 +184,7 @@ class _Learner:
         return Evidence(predictions, residuals, self._weights(rows).clip(-cap, cap), usable, self.clusters[rows])
 
     def _weights(self, rows: np.ndarray) -> np.ndarray:
-        return self.menu.smoothing()[self.menu.taken[rows]] / self.propensities[rows, None]
+        return self.menu.smoothing[self.menu.taken[rows]] / self.propensities[rows, None]
 
     def _sample(self, rows: np.ndarray, scores: int = _MOST_SCORES) -> np.ndarray:
         return np.sort(self.rng.permutation(rows)[: max(scores // self.menu.size, 5000)])

@@ -25,12 +25,15 @@ class Menu(NamedTuple):
     """[rows]: the index of each row's action, or of the level nearest to it."""
     basis: np.ndarray
     """[terms, actions]. The first term is shared by every action."""
+    smoothing: np.ndarray
+    """[actions, actions]: what a reward under one action says about each action."""
     levels: Levels | None = None
 
     @classmethod
     def of_labels(cls, taken: np.ndarray, count: int) -> "Menu":
         """Each label has a term of its own."""
-        return cls(taken, np.vstack([np.ones(count), np.eye(count)]).astype(np.float32))
+        basis = np.vstack([np.ones(count), np.eye(count)], dtype=np.float32)
+        return cls(taken, basis, basis[1:])
 
     @classmethod
     def of_levels(
@@ -59,17 +62,14 @@ class Menu(NamedTuple):
             with warnings.catch_warnings(action="ignore"):  # An empty cluster keeps its first centre: no harm.
                 shifts = kmeans2(shifted[sample], count, minit="++", rng=rng)[0]
         levels = Levels(centre, shifts.astype(np.float32), log_spreads)
-        return cls(vq(shifted, shifts)[0], _polynomials(shifts).astype(np.float32), levels)
+        taken = vq(shifted, shifts)[0]
+        shares = np.bincount(taken, minlength=len(shifts)) / len(taken)
+        basis = _polynomials(shifts, shares).astype(np.float32)
+        return cls(taken, basis, shares[:, None] * basis.T @ basis, levels)
 
     @property
     def size(self) -> int:
         return self.basis.shape[1]
-
-    def smoothing(self) -> np.ndarray:
-        """Returns [actions, actions]: what a reward under one action says about each action."""
-        if self.levels is None:
-            return self.basis[1:]
-        return self.basis.T @ self.basis / self.size
 
 
 def _mean_action(unit: np.ndarray, rows: np.ndarray, fitter: TermFitter, fold_of: np.ndarray) -> Ensemble:
@@ -78,14 +78,14 @@ def _mean_action(unit: np.ndarray, rows: np.ndarray, fitter: TermFitter, fold_of
     return Ensemble.side_by_side([fitter.fit(term, fold_of).models[-1] for term in terms]).times(0.25 / _STRAIGHT)
 
 
-def _polynomials(levels: np.ndarray) -> np.ndarray:
-    """Returns [terms, levels] polynomials, in order of degree. They are uncorrelated, with a mean square of 1."""
+def _polynomials(levels: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Returns [terms, levels] polynomials, in order of degree. Under these shares, they are orthonormal."""
     dimensions = (levels / (levels.std(0) + 1e-12)).T
     products = [first * second for first, second in itertools.combinations_with_replacement(dimensions, 2)]
     powers = [each**degree for degree in range(3, _DEGREE + 1) for each in dimensions]
     basis = [np.ones(len(levels))]
     for term in (*dimensions, *products, *powers):
-        new = term - (np.array(basis) @ term) @ basis / len(levels)
-        if new.std() > 1e-6:
-            basis.append(new / new.std())
+        new = term - (np.array(basis) @ (shares * term)) @ basis
+        if (size := np.sqrt(shares @ np.square(new))) > 1e-6:
+            basis.append(new / size)
     return np.array(basis)

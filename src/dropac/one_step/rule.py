@@ -86,9 +86,8 @@ def fit_rule(log: Log, rows: np.ndarray, actions: np.ndarray, count: int | None)
         own = parent._replace(actions=_preference(actions[inside], count) if inside.any() else parent.actions)
         if tree.children_left[node] < 0:
             return [own]
-        sides = _sides(
-            *sources[tree.feature[node]], tree.threshold[node], tree.missing_go_to_left[node], values[inside]
-        )
+        column, category = sources[tree.feature[node]]
+        sides = _sides(column, category, tree.threshold[node], tree.missing_go_to_left[node], values[inside])
         children = zip((tree.children_left[node], tree.children_right[node]), sides, strict=True)
         found = [each for child, side in children for each in branches(child, _narrowed(own, side))]
         decisive = slice(1 if count and log.available is None else None)
