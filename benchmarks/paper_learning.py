@@ -62,7 +62,7 @@ def _squared_errors(target, updates, mdps, logs):
     for mdp, log in zip(mdps, logs, strict=True):
         critics = untrained.refit(replay_of(LAYOUT, log[:updates]), updates).critics.target_params
         truth = mdp.q(np.full((STATES, ACTIONS), 1 / ACTIONS), GAMMA)
-        errors.append(np.mean((learner.critic.min_q(critics, np.eye(STATES), None) - truth) ** 2))
+        errors.append(np.mean((learner.critic.network.min_q(critics, np.eye(STATES), None) - truth) ** 2))
     return errors
 
 

@@ -32,7 +32,6 @@ _STEADY = {
 _DDPG = {"n_critics": 1, "target_policy_noise": 0.0, "policy_delay": 1, "tau": 0.01}
 # By (discrete, from a log). For discrete actions, the lower of two critics is so pessimistic that the policy learns to
 # stall. With no new data to correct them, normalised critics and fast steps can lead a continuous policy off the log.
-# The reward model's decay is on only where it has been measured.
 _BY_DATA: dict[tuple[bool, bool], dict[str, Any]] = {
     (False, False): {},
     (False, True): {
@@ -42,10 +41,9 @@ _BY_DATA: dict[tuple[bool, bool], dict[str, Any]] = {
         "learning_rate": 3e-4,
         "batch_size": 256,
         "tau": 0.005,
-        "reward_decay": 0.0,
     },
-    (True, False): {"n_critics": 1, "learning_rate": 5e-4, "reward_decay": 0.0},
-    (True, True): {"n_critics": 1, "behaviour_weight": 0.05, "reward_decay": 0.0},
+    (True, False): {"n_critics": 1, "learning_rate": 5e-4},
+    (True, True): {"n_critics": 1, "behaviour_weight": 0.05},
 }
 _TEXTBOOK = {
     "target": "td",
@@ -67,6 +65,7 @@ _TEXTBOOK = {
     "saturation_penalty": 0.0,
     "recency": 1.0,
     "reward_decay": 0.0,
+    "reward_search": False,
 }
 # The paper's architecture: R̂(s, a), and three time scales with the models fastest and the actor slowest.
 _PAPER = {"reward_inputs": "state-action", "model_lr_scale": 2.0, "actor_lr_scale": 0.5}
@@ -79,7 +78,14 @@ _BY_TARGET: dict[str, dict[str, Any]] = {
     "eq3.1": _PAPER | {"window": 1},
     "eq3.2": _PAPER | {"window": 1},
 }
-_ADDED_LATER = {"reward_decay": 0.0, "recency": 1.0, "reward_unit": 1.0, "policy_tau": 1.0, "action_entropy": -0.5}
+_ADDED_LATER = {
+    "reward_decay": 0.0,
+    "recency": 1.0,
+    "reward_unit": 1.0,
+    "policy_tau": 1.0,
+    "action_entropy": -0.5,
+    "reward_search": False,
+}
 """Settings that older files lack, with the values that their runs used."""
 _ACCEPTED_ANYWHERE = _ADDED_LATER | {"model_lr_scale": 0.3, "eta": 1.0, "behaviour_weight": 0.0, "average_actor": False}
 """Values that turn a feature off, or that repeat an earlier release's runs with one command for every algorithm."""

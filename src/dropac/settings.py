@@ -202,7 +202,7 @@ class RewardModel:
     )
     reward_decay: NonNegative = _setting(
         2.0,
-        "Weight decay, which keeps the model from learning the noise. 0 for discrete actions and from a log.",
+        "Weight decay, which keeps the model from learning the noise.",
         only=[_HAS_MODELS],
     )
     model_batch: Literal["separate", "shared"] = _setting(
@@ -220,6 +220,9 @@ class RewardModel:
 class Exploration:
     """Entropy for stochastic policies, and noise for deterministic ones."""
 
+    reward_search: bool = _setting(
+        True, "While rewards depend on the action alone, hold random actions for many steps, to reach far states."
+    )
     target_entropy: Finite | None = _setting(
         None,
         "The entropy to hold. Unless set, action_entropy for each action dimension, or for discrete actions half the "
@@ -356,6 +359,7 @@ class Settings(TypedDict, total=False):
     reward_decay: float
     model_batch: Literal["separate", "shared"]
     model_lr_scale: float
+    reward_search: bool
     action_entropy: float
     initial_alpha: float
     exploration_noise: float

@@ -60,7 +60,7 @@ def run(tmp_path_factory):
         snapshot=snapshot,
         policy=policy,
         q=MDP.q(policy, GAMMA),
-        critic=snapshot.learner.critic.min_q(snapshot.state.critics.target_params, observation, None)
+        critic=snapshot.learner.critic.network.min_q(snapshot.state.critics.target_params, observation, None)
         * snapshot.stats.reward_scale,
         behaviour=softmax(snapshot.policy.network.apply(fit_behaviour_policy(snapshot, 1600)[0], observation), -1),
         found=diagnose(folder / "run", TabularEnv(MDP), targets=["td", "reward-model", "dr-raw", "dr"]),

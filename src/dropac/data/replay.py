@@ -1,6 +1,7 @@
 """The replay buffer: a ring of packed rows for each environment, sampled in windows of consecutive steps."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -222,6 +223,16 @@ class Replay:
     def since(self, added: Sequence[int]) -> np.ndarray:
         """Returns the rows that came after the first `added` of each stream and are still held, in order."""
         return self.rows.take(self.positions_since(added), axis=0)
+
+    def newest(self, count: int) -> np.ndarray:
+        """Returns at most about `count` rows: an equal number of each stream's newest."""
+        return self.since([max(added - math.ceil(count / len(self.added)), 0) for added in self.added])
+
+    def origin_of(self, row: int, added: Sequence[int]) -> tuple[int, int]:
+        """Returns the stream of a row of `since(added)`, and its number among all that the stream was given."""
+        ends = np.cumsum(np.minimum(np.subtract(self.added, added), self.capacities))
+        stream = int(np.searchsorted(ends, row, side="right"))
+        return stream, self.added[stream] - int(ends[stream] - row) + 1
 
     def positions_since(self, added: Sequence[int]) -> np.ndarray:
         indices = [

@@ -189,7 +189,9 @@ def _fit_value_model(run: Snapshot, learner: Learner, start: ValueParams, update
     model = ValueModel(learner.config, learner.layout)
 
     def loss(params: ValueParams, batch: Batch) -> Array:
-        q = learner.critic.min_q(run.state.critics.target_params, batch.observation, batch.action)
+        q = learner.critic.min_q(
+            run.state.critics.target_params, run.stats.value_stretch, batch.observation, batch.action
+        )
         return jnp.mean((model.q(params, batch.observation, batch.action) - q) ** 2)
 
     return TrainState.initial(_fit(run, start, loss, updates), with_target=True)

@@ -57,7 +57,9 @@ class Pairs(NamedTuple):
     def q(self, run: Snapshot, critics: tuple[Params, ...]) -> np.ndarray:
         """Returns the critics' estimate as [states, actions], in the reward's units."""
         observation = np.repeat(self.observation[:, None], self.latents.shape[1], 1)
-        q = run.learner.critic.min_q(critics, observation, run.learner.distribution.to_unit(self.latents))
+        q = run.learner.critic.min_q(
+            critics, run.stats.value_stretch, observation, run.learner.distribution.to_unit(self.latents)
+        )
         return run.stats.to_reward_units(q.astype(float))
 
 
@@ -137,7 +139,9 @@ class _Rollout:
 
     def _critic_value(self, values: np.ndarray, action: np.ndarray) -> float:
         run = self._run
-        q = run.learner.critic.min_q(run.state.critics.target_params, run.stats.encoder(values), action)
+        q = run.learner.critic.min_q(
+            run.state.critics.target_params, run.stats.value_stretch, run.stats.encoder(values), action
+        )
         return float(run.stats.to_reward_units(q))
 
 

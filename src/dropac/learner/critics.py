@@ -9,8 +9,9 @@ from jax.lax import optimization_barrier, platform_dependent
 from jaxtyping import Float
 
 from dropac.inference.network import Layer, Params, QNetwork, plain_affine
-from dropac.learner.state import TrainState
+from dropac.learner.state import Batch, TrainState
 from dropac.maths.arrays import Array
+from dropac.maths.stretch import slope_at, stretched
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,11 @@ class Critic:
         # Separate arrays are faster on the CPU than a `vmap` over the networks.
         return tuple(self.network.init(rng, features, zero_output) for _ in range(self.count))
 
-    def min_q(self, ensemble: tuple[Params, ...], observation: Array, action: Array | None) -> Array:
-        return self.network.min_q(ensemble, observation, action)
+    def min_q(self, ensemble: tuple[Params, ...], stretch: Array, observation: Array, action: Array) -> Array:
+        """Returns Q in the critic's units. For the probabilities of discrete actions, it is the expected Q."""
+        if not self.network.discrete:
+            return stretched(self.network.min_q(ensemble, observation, action), stretch)
+        return (stretched(self.network.min_q(ensemble, observation, None), stretch) * action).sum(-1)
 
     def loss(
         self,
@@ -33,17 +37,22 @@ class Critic:
         observation: Float[Array, "batch features"],
         action: Float[Array, "batch actions"],
         returns: Float[Array, " batch"],
+        stretch: Array,
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """Returns the mean squared error, and the first network's mean Q."""
-        values = [self.network.apply(params, observation, action, trained_affine) for params in ensemble]
-        return sum(jnp.mean((q - returns) ** 2) for q in values) / len(values), values[0].mean()
+        values = [
+            stretched(self.network.apply(each, observation, action, trained_affine), stretch) for each in ensemble
+        ]
+        # The weight depends on Q and not on the return, so Q still learns the mean return.
+        errors = [(q - returns) / jax.lax.stop_gradient(slope_at(q, stretch)) for q in values]
+        return sum(jnp.mean(error**2) for error in errors) / len(errors), values[0].mean()
 
     def update(
-        self, state: TrainState, observation: Array, action: Array, returns: Array, learning_rate: Array
+        self, state: TrainState, batch: Batch, returns: Array, stretch: Array, learning_rate: Array
     ) -> tuple[TrainState, Array, Array]:
         """Takes one gradient step towards `returns`. Returns the new state, the loss and the mean Q."""
         (loss, mean_q), gradient = jax.value_and_grad(self.loss, has_aux=True)(
-            state.params, observation, action, returns
+            state.params, batch.observation, batch.action, returns, stretch
         )
         return state.apply_gradients(gradient, learning_rate), loss, mean_q
 

@@ -5,10 +5,13 @@ largest noise, white or autoregressive, that is consistent with the rewards and 
 misfit. It reads consecutive transitions, on which the model was scored before it trained on them.
 """
 
+import math
+
 import numpy as np
 
 HISTORY = 4096
 """How many recent transitions the rule reads."""
+NEIGHBOUR_ROWS = 1024
 _FEWEST_TRANSITIONS = 64
 _UNSEEN_MISFIT = 0.15
 """Misfit that looks like noise is taken to be this share of the variance that the model explains."""
@@ -16,27 +19,51 @@ _MISFIT_WEIGHT = 2.0
 """Misfit is a bias, which more samples do not average away as they do noise."""
 _STRONGEST_CORRELATION = 0.95
 """Slower noise than this cannot be told from misfit."""
+_CONVINCING_Z = 5.0
+"""High, because the test is repeated after every block."""
 _SQUARED_NORMAL_QUANTILES = {0.5: 0.6745**2, 0.9: 1.645**2}
 
 
-def adapted_eta(rewards: np.ndarray, residuals: np.ndarray, reward_variance: float) -> float:
-    """Returns misfit over noise, up to 1. `reward_variance` is that of all rewards so far."""
+def adapted_eta(
+    rewards: np.ndarray, residuals: np.ndarray, reward_variance: float, most_noise: float = math.inf
+) -> float:
+    """Returns misfit over noise, up to 1.
+
+    `reward_variance` is that of all rewards so far, and `most_noise` is a limit from `noise_between_neighbours`.
+    """
     if len(rewards) < _FEWEST_TRANSITIONS:
         return 1.0
     unexplained = _mean_square(residuals)
     unseen = _UNSEEN_MISFIT * max(reward_variance - unexplained, 0)
     if unseen >= unexplained:
         return 1.0
-    noise = noise_variance(rewards, residuals)
+    noise = noise_variance(rewards, residuals, most_noise)
     misfit = _MISFIT_WEIGHT * (unexplained - noise) + unseen
     return 1.0 if misfit >= noise else misfit / noise
 
 
-def noise_variance(rewards: np.ndarray, residuals: np.ndarray) -> float:
+def noise_variance(rewards: np.ndarray, residuals: np.ndarray, most_white: float = math.inf) -> float:
     """Returns the largest variance of noise that these consecutive rewards and residuals allow."""
-    return min(
-        max(_white_noise(rewards, residuals), _autoregressive_noise(rewards, residuals)), _mean_square(residuals)
-    )
+    white = min(_white_noise(rewards, residuals), most_white)
+    return min(max(white, _autoregressive_noise(rewards, residuals)), _mean_square(residuals))
+
+
+def noise_between_neighbours(inputs: np.ndarray, rewards: np.ndarray) -> float:
+    """Returns a limit on the variance of white noise: with more, rows with nearly equal inputs would differ more.
+
+    It needs no model, so it also sees a reward that is too sharp for the reward model to learn.
+    """
+    distances = (inputs**2).sum(1) - 2 * inputs @ inputs.T
+    np.fill_diagonal(distances, np.inf)
+    # Noise alone gives a mean square of twice its variance. The margin is for heavy tails.
+    return 2 * _mean_square(rewards - rewards[distances.argmin(1)])
+
+
+def predicts_rewards(rewards: np.ndarray, residuals: np.ndarray) -> bool:
+    """Whether the model's predictions go with the rewards more closely than chance allows."""
+    predicted = rewards - residuals
+    predicted = predicted - predicted.mean()
+    return bool(predicted @ rewards > _CONVINCING_Z * rewards.std() * np.sqrt(predicted @ predicted))
 
 
 def unexplained_share(rewards: np.ndarray, residuals: np.ndarray, reward_variance: float) -> float | None:

@@ -16,7 +16,7 @@ from dropac.learner.draft import DRAFT_TARGETS, ValueModel
 from dropac.learner.models import Model, RewardModel
 from dropac.learner.state import Batch, LearnerState, RunningStats, TrainState
 from dropac.learner.targets import MAIN_TARGETS, CriticTarget
-from dropac.maths.arrays import Array
+from dropac.maths.arrays import Array, namespace
 from dropac.maths.distributions import Distribution
 from dropac.maths.streams import Purpose, stream
 
@@ -91,8 +91,9 @@ class Learner:
         """Returns [..., width] packed rows as the networks read them."""
         rows = self.layout.unpack(packed)
         rows = rows._replace(action=self.layout.latent(rows.action), next_action=self.layout.latent(rows.next_action))
+        is_wild = abs(rows.reward) > stats.reward_limit
         return Batch(
-            raw=rows,
+            raw=rows._replace(reward=namespace(packed).where(is_wild, stats.reward_mean, rows.reward)),
             observation=stats.encoder(rows.observation),
             action=self.distribution.to_unit(rows.action),
             next_observation=stats.encoder(rows.next_observation),

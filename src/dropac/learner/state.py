@@ -78,6 +78,10 @@ class RunningStats(NamedTuple):
     """The reward model's weight decay."""
     value_offset: Array = 0.0
     """Critics learn Q less this constant, so that an offset in the rewards does not hide their differences."""
+    value_stretch: Array = 0.0
+    """Above 0 once a few rewards are far larger than the rest (see `maths.stretch`)."""
+    reward_limit: Array = np.inf
+    """A reward of a larger size is wild, and the mean reward stands in for it."""
 
     def to_critic_units(self, reward: Array, discount: Array) -> Array:
         """Returns the reward whose returns are (Q − value_offset) / reward_scale. A termination forgoes the offset."""

@@ -49,7 +49,7 @@ def update_critic(
     returns, trace = learner.target.compute(terms, learner.config)
     _require_shape(returns, terms.reward.shape)
     # Critic step: each Q(s, a) regresses on G [batch]. The reward model R̂ then regresses on r.
-    critics, loss, q = learner.critic.update(state.critics, batch.observation, batch.action, returns.ravel(), rate)
+    critics, loss, q = learner.critic.update(state.critics, batch, returns.ravel(), stats.value_stretch, rate)
     state = update_models(learner, stats, state, minibatch, rate)._replace(critics=critics)
     trace_length = jnp.ones(()) if trace is None else trace_lengths(trace).mean()
     return state, {"critic_loss": loss, "q": stats.to_reward_units(q), "trace_length": trace_length}
@@ -68,7 +68,7 @@ def target_terms(
     next_head = learner.policy_head(state, batch.next_observation)
     # V̂(s′) = min Q_target(s′, a ~ π) − α log π(a|s′)
     proposal = learner.actor.propose(next_head, noise[1])
-    next_q = partial(learner.critic.min_q, state.critics.target_params, batch.next_observation)
+    next_q = partial(learner.critic.min_q, state.critics.target_params, stats.value_stretch, batch.next_observation)
     bonus = state.alpha * proposal.entropy_bonus
     discount = learner.config.gamma * (1 - rows.terminated)
     terms = Terms(
@@ -93,7 +93,8 @@ def update_actor(
 ) -> tuple[LearnerState, Metrics]:
     """The actor maximises min Q(s, a ~ π) + α · entropy, and α follows the target entropy."""
     actor, batch = learner.actor, learner.encode(minibatch.rows, stats)
-    q = partial(learner.critic.min_q, state.critics.params[: actor.n_actor_critics], batch.observation)
+    # It reads the outputs before any stretch, so that the few states near a large reward do not drown the rest.
+    q = partial(learner.critic.network.min_q, state.critics.params[: actor.n_actor_critics], batch.observation)
     inputs = ActorInputs(state, batch, minibatch.noise[0], q, minibatch.rarity)
     (loss, entropy), gradient = jax.value_and_grad(actor.loss, has_aux=True)(state.actor.params, inputs)
     rate = rate * learner.config.actor_lr_scale

@@ -11,7 +11,7 @@ _LARGEST_EXPONENT = 30.0
 def stretched(output: Array, stretch: Array) -> Array:
     """Returns the value that a critic's output stands for. With a stretch of 0, that is the output itself."""
     xp = namespace(output)
-    nonzero = xp.where(stretch > 0, stretch, 1)
+    nonzero = stretch + (stretch == 0)
     exponent = xp.clip(nonzero * output, -_LARGEST_EXPONENT, _LARGEST_EXPONENT)
     return xp.where(stretch > 0, xp.sinh(exponent) / nonzero, output)[()]
 

@@ -11,8 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import optax
 
+from dropac.data.outliers import describe_reading, describe_reward
 from dropac.data.replay import Replay
 from dropac.data.spans import look_late
 from dropac.errors import TrainingError
@@ -20,6 +22,7 @@ from dropac.inference.encoder import Encoder
 from dropac.inference.network import Params, as_params
 from dropac.inference.policy import Policy
 from dropac.inference.spaces import Spaces
+from dropac.learner.denoising import NEIGHBOUR_ROWS, noise_between_neighbours
 from dropac.learner.engine import Engine, LocalEngine, block_updates
 from dropac.learner.learner import Learner
 from dropac.learner.state import LearnerState, state_from_tree, state_to_tree
@@ -35,6 +38,7 @@ Scorer = Callable[[Policy], Score | None]
 _DIVERGED = 1e4
 """Q has diverged at this multiple of the largest value that the rewards so far allow."""
 _ROWS_TO_JUDGE = 100_000
+_NEIGHBOURS_EVERY = 32
 _WRITE_EVERY = 64
 """The most calls of `advance` whose rows wait outside the buffer."""
 
@@ -224,6 +228,7 @@ class Loop:
                 critics=learner_state.critics.params,
                 reward_scale=float(self.stats.reward_scale),
                 value_offset=float(self.stats.value_offset),
+                value_stretch=float(self.stats.value_stretch),
                 steps=self.state.steps,
                 env_id=self.env_id,
                 seen=self.seen,
@@ -301,16 +306,40 @@ class Loop:
     def _observe_new_rows(self) -> None:
         """Measures the reward model's errors, and then adds the new rows to the running statistics."""
         state = self.state
-        new_rows = self.replay.since(state.observed_rows)
+        observed_before = state.observed_rows
+        new_rows = self.replay.since(observed_before)
         state.observed_rows = list(self.replay.added)
-        scored = self.source.rows_to_score(self.replay, new_rows, state.blocks)
         # The acting copy of the reward model is untrained until two blocks have started.
-        if len(scored) and state.reward_model is not None and state.blocks > 1 and not self.config.late_rewards:
-            batch = self.learner.encode(scored, self.stats)
-            predicted = self.learner.reward_model.predict(state.reward_model, batch, self.stats)
-            self.statistics.score(batch.raw.reward, predicted)
-        if len(new_rows):
-            self.statistics.observe(self.learner.layout.unpack(new_rows))
+        if state.reward_model is not None and state.blocks > 1 and not self.config.late_rewards:
+            self._score_reward_model(state.reward_model, self.source.rows_to_score(self.replay, new_rows, state.blocks))
+        if not len(new_rows):
+            return
+        readings, reward = self.statistics.observe(self.learner.layout.unpack(new_rows))
+        layout = self.spaces.observations
+        for outlier in readings:
+            name = layout.columns[outlier.column].name
+            value = outlier.value + (0 if layout.origin is None else layout.origin[outlier.column])
+            warnings.warn(describe_reading(name, value, self._place(outlier.row, observed_before)), stacklevel=1)
+        if reward is not None:
+            fault = describe_reward(reward.value, self._place(reward.row, observed_before))
+            warnings.warn(f"{fault} The mean reward stands in for it, unless another like it comes.", stacklevel=1)
+
+    def _score_reward_model(self, reward_model: Params, rows: np.ndarray) -> None:
+        if len(rows):
+            batch = self.learner.encode(rows, self.stats)
+            self.statistics.score(batch.raw.reward, self.learner.reward_model.predict(reward_model, batch, self.stats))
+        may_denoise = self.stats.eta < 1 or math.isfinite(self.statistics.most_noise)
+        if may_denoise and self.config.eta is None and self.state.blocks % _NEIGHBOURS_EVERY == 0:
+            recent = self.learner.encode(self.replay.newest(NEIGHBOUR_ROWS), self.stats)
+            inputs = np.hstack([recent.observation, recent.action])
+            self.statistics.most_noise = noise_between_neighbours(inputs, recent.raw.reward)
+
+    def _place(self, row: int, since: list[int]) -> str:
+        """Returns words for the step that gave this one of the buffer's rows after `since`."""
+        stream, count = self.replay.origin_of(row, since)
+        if self.state.env_streams <= 1:
+            return f"at step {self.state.steps - self.replay.added[stream] + count:,}"
+        return f"at step {count:,} of environment {stream - len(since) + self.state.env_streams}"
 
     def _acting_networks(self, learner_state: LearnerState) -> tuple[Actor, Params | None]:
         actor = Actor(self.learner.actor.acting_params(learner_state), self.stats.encoder)
@@ -335,7 +364,7 @@ class Loop:
         self.mid_update = False
 
     def _divergence_in(self, metrics: dict[str, float]) -> TrainingError | None:
-        largest_reward = max(self.statistics.largest_reward, float(self.stats.reward_scale))
+        largest_reward = max(self.statistics.sizes.largest, float(self.stats.reward_scale))
         largest_q = _DIVERGED * largest_reward / (1 - self.config.gamma + 1e-4)
         for name, value in metrics.items():
             if not math.isfinite(value) or (name == "q" and abs(value) > largest_q):

@@ -19,6 +19,7 @@ from dropac.learner.learner import Learner
 from dropac.maths.distributions import Categorical
 from dropac.maths.streams import Purpose, derived_seed, stream
 from dropac.training.rollouts import Episode, Episodes
+from dropac.training.search import RewardSearch
 
 WarmupPolicy = Callable[[Any], Any]
 """Maps one observation to one action."""
@@ -83,8 +84,8 @@ class _Choice(NamedTuple):
     actions: np.ndarray
     latents: np.ndarray
     heads: np.ndarray | None = None
-    """The actor's outputs, from which log μ is computed later. None during warm-up."""
-    warmup_log_mu: float = UNKNOWN_LOG_MU
+    """The actor's outputs, from which log μ is computed later. None if it was not the actor that chose."""
+    other_log_mu: float = UNKNOWN_LOG_MU
 
 
 class _Step(NamedTuple):
@@ -109,6 +110,9 @@ class Collector(Source):
         self.unwritten: list[_Step] = []
         self.open_spans = [OpenSpan() for _ in range(stepper.count)] if learner.layout.late_rewards else []
         """With late rewards: each environment's steps that wait for their payment."""
+        config = learner.config
+        self.may_search = config.reward_search and not config.late_rewards and warmup_policy is None
+        self.search: RewardSearch | None = None
 
     def step(self, actor: Actor | None, step: int) -> tuple[int, list[Episode]]:
         episodes = self.episodes
@@ -116,9 +120,11 @@ class Collector(Source):
             episodes.begin(derived_seed(self.seed, Purpose.ENVIRONMENT, step), step)
         values = episodes.stepper.values
         is_first = [episode.length == 0 for episode in episodes.running]
-        choice = self._warm_up() if actor is None else self._explore(actor, values, step)
+        choice = self._choose(actor, values, step)
         ended = episodes.step(choice.actions, step)
         transitions = episodes.last_transitions
+        if self.search is not None:
+            self._inform_search(self.search, choice, step)
         self.unwritten.append(_Step(values, choice, transitions, is_first))
         return len(transitions) - transitions.count(None), list(ended.values())
 
@@ -146,15 +152,36 @@ class Collector(Source):
             "episodes": self.episodes.to_tree(),
             "normalisers": snapshot.capture_statistics(self.episodes.stepper.envs),
             "open_spans": [span.to_tree() for span in self.open_spans],
+            "search": self.search and vars(self.search),
         }
 
     def restore(self, tree: dict[str, Any]) -> bool:
         """Takes up a saved state. Returns False if episodes that were under way could not be restored."""
         self.rng = tree["rng"]
+        self.search = RewardSearch(**tree["search"]) if tree.get("search") else None
         if len(tree.get("open_spans", ())) == len(self.open_spans):
             self.open_spans = [OpenSpan(**span) for span in tree.get("open_spans", ())]
         snapshot.restore_statistics(self.episodes.stepper.envs, tree.get("normalisers", []))
         return not tree["begun"] or self.episodes.restore(tree["episodes"])
+
+    def _choose(self, actor: Actor | None, values: np.ndarray, step: int) -> _Choice:
+        # Only an untrained actor needs the search, and only such a run warms up at its first step.
+        if step == 0 and actor is None and self.may_search:
+            self.search = RewardSearch()
+        if self.search is not None and self.search.has_turn(step, warming_up=actor is None):
+            fresh, _ = uniform_actions(self.episodes.stepper.spaces.actions, len(values), self.rng)
+            return self._choice_of(self.search.hold(fresh, self.rng), UNKNOWN_LOG_MU)
+        return self._warm_up() if actor is None else self._explore(actor, values, step)
+
+    def _inform_search(self, search: RewardSearch, choice: _Choice, step: int) -> None:
+        discrete = self.episodes.stepper.spaces.actions.discrete
+        for unit, transition in zip(
+            self.distribution.to_unit(choice.latents), self.episodes.last_transitions, strict=True
+        ):
+            if transition is not None:
+                search.observe(unit[:0] if discrete else unit, transition.reward, transition.terminated)
+        if search.is_over(step):
+            self.search = None
 
     def _explore(self, actor: Actor, values: np.ndarray, step: int) -> _Choice:
         count = len(values)
@@ -178,7 +205,11 @@ class Collector(Source):
             log_mu = UNKNOWN_LOG_MU
             if unit.ndim != 2:
                 raise InputError(f"warmup_policy must return one action, of shape {actions.shape}.")
-        return _Choice(actions.from_unit(unit), self.distribution.to_latent(unit), None, log_mu)
+        return self._choice_of(unit, log_mu)
+
+    def _choice_of(self, unit: np.ndarray, log_mu: float) -> _Choice:
+        actions = self.episodes.stepper.spaces.actions.from_unit(unit)
+        return _Choice(actions, self.distribution.to_latent(unit), None, log_mu)
 
     def _log_mus(self, steps: list[_Step]) -> Iterator[list[float]]:
         """Yields log μ of each step's actions. They cost far less together than one step at a time."""
@@ -188,7 +219,7 @@ class Collector(Source):
             latents = np.array([choice.latents for choice in chosen])
             densities = iter(self.distribution.log_prob(heads, latents).tolist())
         for step in steps:
-            yield [step.choice.warmup_log_mu] * len(step.is_first) if step.choice.heads is None else next(densities)
+            yield [step.choice.other_log_mu] * len(step.is_first) if step.choice.heads is None else next(densities)
 
 
 def uniform_actions(actions: Actions, count: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:

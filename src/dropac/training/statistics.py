@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from dropac.config import Config
+from dropac.data.outliers import Outlier, ReadingFilter, RewardSizes
 from dropac.data.replay import Rows
 from dropac.inference.encoder import Encoder
 from dropac.inference.spaces import Spaces
-from dropac.learner.denoising import HISTORY, adapted_eta, unexplained_share
+from dropac.learner.denoising import HISTORY, adapted_eta, predicts_rewards, unexplained_share
 from dropac.learner.state import RunningStats
 from dropac.maths.moments import Moments
 
@@ -17,6 +18,10 @@ _USUAL_ROWS = 10_000
 """At this many rewards, the reward model's decay is `reward_decay`. It then falls as their mean's error does."""
 _WORTH_A_NEW_OFFSET = 30
 """A new value offset must make the rewards this many times smaller, because the critics have to adapt to it."""
+_LINEAR_VALUES = 20
+"""With rare large rewards, the critics' outputs are stretched beyond this many usual rewards."""
+_SMALLEST_USUAL_SHARE = 1 / 300
+"""The unit is at least this share of all rewards' size. Smaller rewards decide little, and would slow the critics."""
 
 
 class Statistics:
@@ -28,23 +33,35 @@ class Statistics:
         self.last_rewards: Moments | None = Moments.empty()
         """The rewards of steps that terminated. None for a run of format version 3 or below, which lacks them."""
         self.value_offset = 0.0
-        self.largest_reward = 0.0
+        self.readings = ReadingFilter()
+        self.sizes = RewardSizes()
         self.scored = np.zeros((2, 0))
         """Recent rewards, and the reward model's residuals on them."""
+        self.most_noise = math.inf
+        """The latest limit from `noise_between_neighbours`."""
+        self.model_has_signal = False
+        """Whether the reward model has shown that it tells steps apart, or a termination has made its mean matter."""
         self._one_hot = Encoder.identity(self.layout.categories)
 
-    def observe(self, rows: Rows) -> None:
-        self.observations = self.observations.merged(self._one_hot.moments(rows.observation))
-        self.rewards = self.rewards.merged(Moments.of(rows.reward))
-        self.largest_reward = max(self.largest_reward, float(np.abs(rows.reward).max()))
-        if self.last_rewards is not None and rows.terminated.any():
-            self.last_rewards = self.last_rewards.merged(Moments.of(rows.reward[rows.terminated > 0]))
+    def observe(self, rows: Rows) -> tuple[list[Outlier], Outlier | None]:
+        """Takes in new rows. Returns the wild readings and the wild reward that it has left out."""
+        total = self.observations.total + len(rows.reward)
+        values, wild_readings = self.readings.tamed(rows.observation, self.layout.categories, total)
+        self.observations = self.observations.merged(self._one_hot.moments(values))
+        self.model_has_signal |= bool(rows.terminated.any())
+        counts, wild_reward = self.sizes.counted(rows.reward)
+        if counts.any():
+            self.rewards = self.rewards.merged(Moments.of(rows.reward[counts]))
+        if self.last_rewards is not None and (is_last := counts & (rows.terminated > 0)).any():
+            self.last_rewards = self.last_rewards.merged(Moments.of(rows.reward[is_last]))
         if self.last_rewards is not None and self.config.scale_rewards and self.rewards.variance > 0:
             self._choose_offset()
+        return wild_readings, wild_reward
 
     def score(self, rewards: np.ndarray, predicted: np.ndarray) -> None:
         """Records the reward model's errors on consecutive rewards."""
         self.scored = np.concatenate([self.scored, [rewards, rewards - predicted]], 1)[:, -HISTORY:]
+        self.model_has_signal = self.model_has_signal or predicts_rewards(*self.scored)
 
     def unexplained(self) -> float | None:
         return unexplained_share(self.scored[0], self.scored[1], float(self.rewards.variance))
@@ -52,19 +69,20 @@ class Statistics:
     def current(self) -> RunningStats:
         """Returns what the update needs to know of the data so far."""
         config, rewards = self.config, self.rewards
-        eta = config.eta
-        if eta is None:
-            eta = adapted_eta(self.scored[0], self.scored[1], float(rewards.variance))
         magnitude = self._magnitude(self.value_offset)
+        stretches = config.scale_rewards and self.sizes.has_rare_large(rewards.total)
+        unit = max(self._usual_magnitude(), _SMALLEST_USUAL_SHARE * magnitude) if stretches else magnitude
         return RunningStats(
             encoder=self._encoder(),
             reward_mean=np.float32(rewards.mean),
             # The floor keeps the reward model's errors small beside a reward that never varies.
             reward_spread=np.float32(max(np.sqrt(rewards.variance), 1e-3 * magnitude)),
-            reward_scale=np.float32(config.reward_unit * magnitude if config.scale_rewards else 1),
-            eta=np.float32(eta),
+            reward_scale=np.float32(config.reward_unit * unit if config.scale_rewards else 1),
+            eta=np.float32(self._eta()),
             reward_decay=np.float32(config.reward_decay * np.sqrt(_USUAL_ROWS / max(rewards.total, _USUAL_ROWS / 5))),
             value_offset=np.float32(self.value_offset),
+            value_stretch=np.float32(config.reward_unit / _LINEAR_VALUES if stretches else 0),
+            reward_limit=np.float32(self.sizes.limit),
         )
 
     def to_tree(self) -> dict[str, Any]:
@@ -73,7 +91,10 @@ class Statistics:
             "rewards": self.rewards,
             "last_rewards": self.last_rewards,
             "value_offset": self.value_offset,
-            "largest_reward": self.largest_reward,
+            "readings": self.readings.to_tree(),
+            "sizes": vars(self.sizes).copy(),
+            "most_noise": np.array(self.most_noise),
+            "model_has_signal": self.model_has_signal,
             "scored": self.scored,
         }
 
@@ -82,8 +103,25 @@ class Statistics:
         self.rewards = Moments(*tree["rewards"])
         self.last_rewards = tree["last_rewards"] and Moments(*tree["last_rewards"])
         self.value_offset = tree["value_offset"]
-        self.largest_reward = tree["largest_reward"]
         self.scored = tree["scored"]
+        if "sizes" in tree:
+            self.readings = ReadingFilter(**tree["readings"])
+            self.sizes = RewardSizes(**tree["sizes"])
+            self.most_noise = float(tree["most_noise"])
+            self.model_has_signal = tree["model_has_signal"]
+        else:
+            # Files from before outliers were told apart count every value as usual.
+            self.readings = ReadingFilter.trusting(len(self.layout.categories))
+            self.sizes = RewardSizes(tree["largest_reward"], self.rewards, tree["largest_reward"])
+            self.model_has_signal = True
+
+    def _eta(self) -> float:
+        if self.config.eta is not None:
+            return self.config.eta
+        # Until then, all that there is to learn is in the residuals, such as a few rare rewards among the noise.
+        if not self.model_has_signal:
+            return 1.0
+        return adapted_eta(self.scored[0], self.scored[1], float(self.rewards.variance), self.most_noise)
 
     def _choose_offset(self) -> None:
         """The critics see r − k · offset, where k is 1 − γ, or 1 at a termination. Least squares makes that small."""
@@ -106,6 +144,10 @@ class Statistics:
             mean_rk, mean_kk = self._offset_moments()
             mean_square += offset * (offset * mean_kk - 2 * mean_rk)
         return math.sqrt(mean_square) if mean_square > 1e-40 else 1.0
+
+    def _usual_magnitude(self) -> float:
+        usual = self.sizes.usual
+        return math.sqrt(usual.variance + (usual.mean - (1 - self.config.gamma) * self.value_offset) ** 2)
 
     def _encoder(self) -> Encoder:
         if not self.config.normalise_observations:

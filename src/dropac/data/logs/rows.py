@@ -1,10 +1,12 @@
 """A log as networks read it: the spaces of a policy for it, that policy's values, and the learner's packed rows."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
 
 from dropac.data.logs.log import Log
+from dropac.data.outliers import ReadingFilter, RewardSizes, describe_reading, describe_reward, missing_marks
 from dropac.data.replay import LoggingPolicy, Replay, RowLayout, Rows
 from dropac.data.spans import with_spans
 from dropac.errors import InputError
@@ -45,8 +47,34 @@ def network_inputs(log: Log) -> tuple[np.ndarray, Encoder]:
     """Returns float32 values of the log's observations, and the encoder that standardises a batch of them."""
     layout = spaces_of(log, None).observations
     values = layout.centred(log.values)
-    moments = Encoder.identity(layout.categories).moments(values)
+    tamed, _ = ReadingFilter().tamed(values, layout.categories, len(values))
+    moments = Encoder.identity(layout.categories).moments(tamed)
     return values, Encoder.standardising(moments.mean, moments.spread(), layout.categories)
+
+
+def rewards_to_learn_from(log: Log) -> np.ndarray:
+    """Returns the log's rewards, with the mean in place of those that cannot be real. Warns of each kind."""
+    is_faulty, notes = faulty_rewards(log)
+    for note in notes:
+        warnings.warn(f"{note} The mean reward stands in for it.", stacklevel=1)
+    return np.where(is_faulty, log.rewards[~is_faulty].mean(), log.rewards) if notes else log.rewards
+
+
+def faulty_rewards(log: Log) -> tuple[np.ndarray, list[str]]:
+    """Returns which rewards are marks for a missing value, or a single wild one, and sentences that say where."""
+    # Such a reward on the step that ends a longer episode is a fine.
+    is_faulty = missing_marks(log.rewards) & ~(log.terminated & (log.steps > 0))
+    notes = []
+    if is_faulty.any():
+        row = int(is_faulty.argmax())
+        notes.append(
+            f"The reward is {log.rewards[row]:g} in {is_faulty.sum():,} rows, first {_place(log, row)}. That looks "
+            "like a mark for a missing value. If it is a real amount, change its last digit."
+        )
+    counts, wild = RewardSizes().counted(np.where(is_faulty, 0, log.rewards))
+    if wild is not None:
+        notes.append(describe_reward(wild.value, _place(log, wild.row)))
+    return is_faulty | ~counts, notes
 
 
 def replay_of(
@@ -83,17 +111,29 @@ def replay_of(
         next_observation=policy_values(log, spaces.observations, next_step=True),
         action=action,
         log_mu=log_mu,
-        reward=log.rewards,
+        reward=rewards_to_learn_from(log),
         terminated=log.terminated,
         continues=continues,
         constraint=constraint,
         next_action=np.roll(action, -1, 0) * continues[:, None],
         next_log_mu=np.roll(log_mu, -1) * continues,
     )
+    _warn_of_wild_readings(log)
     if layout.late_rewards:
         rows, usable = with_spans(rows, log.terminated | log.truncated, usable)
     logging_policy = logging_policy and logging_policy._replace(states=logging_policy.states[usable])
     return Replay.holding(layout, layout.pack(rows)[slice(None) if usable.all() else usable], logging_policy)
+
+
+def _warn_of_wild_readings(log: Log) -> None:
+    columns = log.schema.observation_columns
+    _, found = ReadingFilter().tamed(log.values, tuple(column.n_categories for column in columns), len(log))
+    for row, value, column in found:
+        warnings.warn(describe_reading(columns[column].name, value, _place(log, row)), stacklevel=1)
+
+
+def _place(log: Log, row: int) -> str:
+    return f"in data row {(row if log.source_rows is None else log.source_rows[row]) + 1:,}"
 
 
 def _logged_actions(log: Log) -> Actions:

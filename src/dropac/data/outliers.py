@@ -1,0 +1,154 @@
+"""Values that lie far from all the others: a faulty reading, a mark for a missing value, or a rare large reward.
+
+They are found by a gap: sorted by size, one value is many times the one before it. A signal that grows step by step
+has no gap, however large it gets, and a standard deviation cannot find them because they inflate it.
+"""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dropac.maths.moments import Moments
+
+_READING_GAP = 20
+_LARGE_REWARD_GAP = 30
+_WILD_REWARD_GAP = 10_000
+_USUAL_SHARE = 0.8
+"""At least this share of the values is usual."""
+_ROWS_TO_START_FROM = 10_000
+
+
+class Outlier(NamedTuple):
+    row: int
+    value: float
+    column: int = 0
+
+
+def largest_usual(sizes: np.ndarray, known: float, gap: float) -> float:
+    """Returns the largest of `sizes` below the first gap. `known` is a size that is usual, or 0 if there is none."""
+    if not known and sizes.any():
+        known = float(np.quantile(sizes[sizes > 0], _USUAL_SHARE, method="lower"))
+    ladder = np.append(known, np.sort(sizes[sizes > known]))
+    jumps = np.flatnonzero(ladder[1:] > gap * ladder[:-1])
+    return float(ladder[jumps[0] if jumps.size else -1])
+
+
+class ReadingFilter:
+    """Keeps wild readings out of the statistics by which observations are standardised."""
+
+    def __init__(self, centre: Any = None, reach: Any = None, wild: Any = ()) -> None:
+        self.centre = centre
+        self.reach = reach
+        """For each column, how far from the centre its usual values lie. A column of categories has no limit."""
+        self.wild: dict[int, np.ndarray] = dict(wild)
+        """The distinct wild values of each column that has had any."""
+
+    @classmethod
+    def trusting(cls, columns: int) -> "ReadingFilter":
+        """Returns a filter that lets every value through."""
+        return cls(np.zeros(columns), np.full(columns, np.inf))
+
+    def tamed(self, values: np.ndarray, categories: tuple[int, ...], total: int) -> tuple[np.ndarray, list[Outlier]]:
+        """Returns [rows, columns] values with the wild ones at their column's centre, and each column's first.
+
+        `total` counts the rows so far, with these.
+        """
+        if self.centre is None:
+            sample = np.ma.masked_invalid(values[:: math.ceil(len(values) / _ROWS_TO_START_FROM)])
+            self.centre = np.ma.median(sample, 0).filled(0).astype(float)
+            self.reach = np.where(categories, np.inf, 0)
+        furthest = np.maximum(np.fmax.reduce(values) - self.centre, self.centre - np.fmin.reduce(values))
+        is_suspect = furthest > _READING_GAP * self.reach
+        self.reach = np.where(is_suspect, self.reach, np.maximum(self.reach, furthest))
+        tamed, found = values, []
+        for column in np.flatnonzero(is_suspect).tolist():
+            is_new = column not in self.wild
+            rows = self._wild_rows(values[:, column], column, total)
+            if rows.size:
+                tamed = values.copy() if tamed is values else tamed
+                tamed[rows, column] = self.centre[column]
+                found += [Outlier(int(rows[0]), float(values[rows[0], column]), column)] * is_new
+        return tamed, found
+
+    def to_tree(self) -> dict[str, Any]:
+        return {"centre": self.centre, "reach": self.reach, "wild": list(self.wild.items())}
+
+    def _wild_rows(self, values: np.ndarray, column: int, total: int) -> np.ndarray:
+        distances = np.nan_to_num(np.abs(values - self.centre[column]))
+        self.reach[column] = largest_usual(distances, self.reach[column], _READING_GAP)
+        rows = np.flatnonzero(distances > self.reach[column])
+        if not rows.size:
+            return rows
+        self.wild[column] = np.union1d(self.wild.get(column, []), values[rows])
+        # A fault is rare, and a mark is always the same. Many different values mean that the signal has moved.
+        if len(self.wild[column]) <= 5 + total / 1000:
+            return rows
+        self.reach[column] = distances.max()
+        return rows[:0]
+
+
+class RewardSizes:
+    """Tells usual rewards from rare large ones, which count in full, and from a wild one, which counts if it recurs."""
+
+    def __init__(
+        self, largest: float = 0.0, usual: Any = None, largest_usual: float = 0.0, wild: float | None = None
+    ) -> None:
+        self.largest = largest
+        """The size of the largest reward that counts."""
+        self.usual = Moments(*usual) if usual else Moments.empty()
+        self.largest_usual = largest_usual
+        self.wild = wild
+        """The wild reward, while there has been only one."""
+
+    @property
+    def limit(self) -> float:
+        """A reward of a larger size is set aside."""
+        return math.inf if self.wild is None else abs(self.wild) / 2
+
+    def counted(self, rewards: np.ndarray) -> tuple[np.ndarray, Outlier | None]:
+        """Takes in consecutive rewards. Returns which of them count, and the one that is set aside."""
+        sizes = np.abs(rewards)
+        outlier = None
+        if sizes.max() > self.largest_usual:
+            outlier = self._set_aside(rewards, sizes)
+            self.largest_usual = largest_usual(sizes, self.largest_usual, _LARGE_REWARD_GAP)
+        counts = sizes <= self.limit
+        self.largest = float(sizes.max(initial=self.largest, where=counts))
+        if (is_usual := sizes <= self.largest_usual).any():
+            self.usual = self.usual.merged(Moments.of(rewards[is_usual]))
+        return counts, outlier
+
+    def has_rare_large(self, total: int) -> bool:
+        """Whether a few of the `total` rewards that count are far larger than the rest."""
+        return _USUAL_SHARE * total <= self.usual.total < total
+
+    def _set_aside(self, rewards: np.ndarray, sizes: np.ndarray) -> Outlier | None:
+        is_wild = sizes > min(largest_usual(sizes, self.largest, _WILD_REWARD_GAP), self.limit)
+        # Every row of a late reward's span holds that one reward.
+        firsts = np.flatnonzero(is_wild & (np.diff(rewards, prepend=0) != 0))
+        if len(firsts) == 1 and self.wild is None:
+            self.wild = float(rewards[firsts[0]])
+            return Outlier(int(firsts[0]), self.wild)
+        if len(firsts):
+            self.wild = None
+        return None
+
+
+def missing_marks(rewards: np.ndarray) -> np.ndarray:
+    """Returns which of a log's rewards are far larger than the rest and all nines, such as −9999."""
+    sizes = np.abs(rewards)
+    large = np.unique(sizes[sizes > largest_usual(sizes, 0.0, _LARGE_REWARD_GAP)])
+    return np.isin(sizes, [size for size in large if re.fullmatch(r"9{3,}(\.9+)?", f"{size:.15g}")])
+
+
+def describe_reading(name: str, value: float, place: str) -> str:
+    return (
+        f"{name} is {value:.6g} {place}, far from its other values. It is left out when observations are scaled. "
+        "Check the sensor or, if this marks a missing value in a log, leave such cells empty."
+    )
+
+
+def describe_reward(value: float, place: str) -> str:
+    return f"The reward {place} is {value:.6g}, over {_WILD_REWARD_GAP:,} times any other, and so looks like a fault."
