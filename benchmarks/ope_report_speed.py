@@ -10,11 +10,12 @@ import os
 import subprocess
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from harness import COMMAND, hardware, print_table
+from harness import COMMAND, across_cores, hardware, print_table
 from pyarrow import csv
 
 NUMBERS, TEXTS = 40, 10
@@ -64,7 +65,8 @@ def main():
         if options.hillstrom:
             table.append(["Hillstrom", *measure(options.hillstrom.resolve(), HILLSTROM, folder), "30 s"])
         for rows in options.rows:
-            write_wide_trial(Path(folder, "wide.csv"), rows)
+            # In another process, because a child's peak memory starts from its parent's.
+            across_cores([partial(write_wide_trial, Path(folder, "wide.csv"), rows)])
             found = measure("wide.csv", "--one-step --propensity uniform --policy column:rule", folder)
             table.append([f"{rows:,} rows of {NUMBERS + TEXTS} columns", *found, "120 s, 3,000 MB"])
     print_table(["Log", "wall seconds", "processor seconds", "peak memory", "target"], table)

@@ -1,6 +1,6 @@
 """The error of `ope` on one-step logs: against Open Bandit Pipeline on digits, and a boosted estimate on five tables.
 
-python benchmarks/ope_tables.py [--parts digits tables] [--digits-logs 100] [--table-logs 25] [--first-seed 1000]
+python benchmarks/ope_tables.py [--parts digits tables] [--digits-logs 100] [--table-logs 60] [--first-seed 1000]
 """
 
 import argparse
@@ -78,7 +78,7 @@ def target_policy(features, labels, fitted, actions, share, step):
 
 
 def table_trial(name, seed):
-    """Returns, for each target: both errors, whether dropac calls its value reliable, and whether its interval covers.
+    """Returns, for each target: the errors of dropac, its WDR and the peer; reliability; and coverage.
 
     An error is against the policy's value on the logged rows, as for digits. An interval is for new rows as well, so
     it must cover the value on every row that the forest did not learn from.
@@ -97,8 +97,10 @@ def table_trial(name, seed):
     for target, result in zip(targets.values(), results, strict=True):
         earned = target[np.arange(len(labels)), labels]
         truth = earned[:rows].mean()
-        errors = abs(result.value - truth), abs((target[:rows] * scores).sum(1).mean() - truth)
-        found.append([*errors, result.reliable, covers(result, np.delete(earned, fitted).mean())])
+        values = result.value, result.estimates["wdr"].value, (target[:rows] * scores).sum(1).mean()
+        found.append(
+            [*np.abs(np.subtract(values, truth)), result.reliable, covers(result, np.delete(earned, fitted).mean())]
+        )
     return found
 
 
@@ -111,15 +113,17 @@ def tables(names, seeds):
     rng = np.random.default_rng(0)
     for name in names:
         trials = np.array(across_cores([partial(table_trial, name, seed) for seed in seeds]), float)
-        ours, theirs, reliable, covered = np.moveaxis(trials, 2, 0)
+        ours, unshrunk, theirs, reliable, covered = np.moveaxis(trials, 2, 0)
         bootstrap = Bootstrap(len(seeds), rng)
         ratios.append(bootstrap.mean(ours.mean(1)) / bootstrap.mean(theirs.mean(1)))
         errors = [interval(ours.mean(1), 4), interval(theirs.mean(1), 4), with_interval(ratios[-1])]
+        errors.append(f"{unshrunk.mean() / theirs.mean():.2f}")
         counts = [f"{(reliable * covered).sum():.0f} of {reliable.sum():.0f}", f"{reliable.mean():.0%}"]
         rows.append([name + " (held out)" * (name in HELD_OUT), *errors, *counts])
-    rows.append(["mean (target 0.80)", "", "", with_interval(np.mean(ratios, 0)), "", ""])
+    rows.append(["mean (target 0.80)", "", "", with_interval(np.mean(ratios, 0)), "", "", ""])
     print(f"\nMean absolute error over {len(seeds)} logs of {TABLE_ROWS:,} rows, with {len(TARGETS)} policies each\n")
-    print_table(["", "dropac", "boosted DR", "ratio", "reliable intervals that cover", "called reliable"], rows)
+    header = ["", "dropac", "boosted DR", "ratio", "ratio unshrunk", "reliable intervals that cover", "called reliable"]
+    print_table(header, rows)
 
 
 def main():
@@ -127,7 +131,7 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=["digits", "tables"], default=["digits", "tables"])
     parser.add_argument("--tables", nargs="+", choices=list(SOURCES), default=list(SOURCES))
     parser.add_argument("--digits-logs", type=int, default=100)
-    parser.add_argument("--table-logs", type=int, default=25)
+    parser.add_argument("--table-logs", type=int, default=60)
     parser.add_argument("--first-seed", type=int, default=1000, help="defaults were chosen on seeds below 100")
     options = parser.parse_args()
     print(hardware())
