@@ -167,6 +167,18 @@ def test_a_dose_stays_near_those_that_were_tried_for_such_a_patient(tablet):
         assert np.abs(doses[:, 0] - weight - 2).mean() < 1 + tablet / 2
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("column", "rows", "fault"), [("reward", 1, 1e6), ("reward", 30, -9999), ("x", 1, 1e6), ("x", 30, -9999)]
+)
+def test_a_wild_cell_or_a_mark_for_a_gap_does_not_spoil_the_rest(column, rows, fault):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.normal(size=600), "action": rng.integers(2, size=600)})
+    table["reward"] = rng.normal(1000 * (fault > 0 and column == "x") + (table.action == (table.x > 0)), 0.5)
+    table.loc[: rows - 1, column] = fault
+    assert learned(read(table, "x")).predict({"x": [-1, -0.3, 0.3, 1]})[0].tolist() == [0, 0, 1, 1]
+
+
 @pytest.mark.parametrize("rows", [2, 9])
 def test_a_tiny_log_with_one_reward_gives_a_policy(rows):
     table = pd.DataFrame({"x": 1.0, "action": np.arange(rows) % 2, "reward": 3.0})

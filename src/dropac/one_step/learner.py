@@ -10,7 +10,7 @@ from scipy.special import expit, logit
 from dropac.config import Config
 from dropac.data.logs.fingerprints import remember
 from dropac.data.logs.log import Log
-from dropac.data.logs.rows import spaces_of
+from dropac.data.logs.rows import rewards_to_learn_from, spaces_of
 from dropac.inference.actions import Actions
 from dropac.inference.policy import CrossFit, Policy, distribution_of
 from dropac.inference.spaces import Spaces
@@ -41,6 +41,7 @@ class Learned(NamedTuple):
     policy: Policy
     value: float
     """The doubly robust estimate of its mean reward, with each row scored by a policy that never saw it."""
+    logged_value: float
     trust: float
 
 
@@ -76,8 +77,8 @@ def learn_policy(log: Log, config: Config, source: Log, report: Callable[[str], 
         cross_fit=CrossFit(fold_of, choices),
         masked=log.available is not None,
     )
-    value = learner.lowest_reward + learner.reward_range * float(scores.mean())
-    return Learned(policy, value, float(actor.rewards.trust))
+    value, logged = (learner.lowest_reward + learner.reward_range * each.mean() for each in (scores, learner.targets))
+    return Learned(policy, float(value), float(logged), float(actor.rewards.trust))
 
 
 class _Learner:
@@ -87,7 +88,7 @@ class _Learner:
         self.log = log
         self.rng = stream(config.seed, Purpose.FOLDS, 1)
         self.clusters = self.rng.permutation(log.episode_clusters.max() + 1)[log.episode_clusters]
-        rewards = log.rewards
+        rewards = rewards_to_learn_from(log)
         self.lowest_reward = float(rewards.min())
         self.reward_range = float(np.ptp(rewards)) or 1.0
         self.targets = (rewards - self.lowest_reward) / self.reward_range

@@ -53,7 +53,7 @@ def train_policy(log: "Log", config: Config, say: Callable[[str], object]) -> Po
     learned = learn_policy(part, config, log, lambda what: say(f"seed-{config.seed}: {what}"))
     summary: Summary = {"seed": config.seed, "steps": 0, "seconds": round(time.monotonic() - started, 2)}
     summary |= {"clean_return": None, "observed_return": None, "eta": 1.0, "unexplained": None, "score_step": 0}
-    summary |= {"observed_mean": learned.value, "logged_mean": float(part.rewards.mean()), "trust": learned.trust}
+    summary |= {"observed_mean": learned.value, "logged_mean": learned.logged_value, "trust": learned.trust}
     return replace(learned.policy, training={"summary": summary})
 
 
