@@ -65,6 +65,13 @@ def test_the_file_acts_with_numpy_alone_and_exports(policy, tmp_path):
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == "mail set()\n"
 
 
+def test_a_stored_policy_keeps_opening():
+    stored = dropac.load(Path(__file__).with_name("format-4.safetensors"))
+    table = {"age": [32, 35, None], "region": ["north", "east", "north"], "spend": [0.364572, 0.294132, 0.028422]}
+    assert stored.predict(table)[0].tolist() == ["call", "none", "call"] and len(stored.cross_fit.choices) == 500
+    assert stored.q_value(table, ["call"] * 3) == pytest.approx([0.7439, 0.2014, 0.7998], abs=1e-4)
+
+
 def test_with_nothing_to_find_it_takes_the_best_single_action_net_of_costs():
     table = offers()
     table["reward"] = np.random.default_rng(0).normal(table.Spend + (table.action == "call"))
