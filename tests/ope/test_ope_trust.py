@@ -186,6 +186,11 @@ def test_the_readers_doubts_count_and_its_notes_are_passed_on():
     assert doubted(result, "Odd.") and result.to_json()["notes"] == ["Odd.", "Plain."]
 
 
+def test_marks_for_missing_rewards_count_against_a_value():
+    log = bandit(reward=lambda rewards: np.where(np.arange(2000) % 100, rewards, -9999))
+    assert doubted(evaluate(log, always(2)), "mark for a missing value")
+
+
 def test_a_true_constant_density_against_the_uniform_policy():
     rng = np.random.default_rng(0)
     columns = {"obs": np.zeros(2000), "action": rng.uniform(0, 0.2, (2000, 1)), "reward": rng.random(2000)}

@@ -7,6 +7,7 @@ from scipy.sparse import csr_array
 from scipy.special import chdtrc
 
 from dropac.data.logs.log import Log
+from dropac.data.logs.rows import faulty_rewards
 from dropac.maths.intervals import effective_sample_size
 from dropac.ope.behaviour import Propensities
 from dropac.ope.decisions import Decisions
@@ -33,6 +34,7 @@ def log_doubts(log: Log, propensities: Propensities, assume_no_confounding: bool
     """Returns the reasons that apply to every policy in this log."""
     found = [
         *log.doubts,
+        *faulty_rewards(log)[1],
         *(propensities.notes if propensities.fault else ()),
         _confounded(log, propensities, assume_no_confounding),
         _informative_cuts(log),
