@@ -19,8 +19,8 @@ from harness import interval, print_table
 from dropac.envs.source import opened
 from dropac.maths.intervals import Bootstrap, bootstrap_interval
 from dropac.runs.folder import RunFolder
+from dropac.training.exploration import uniform_actions
 from dropac.training.rollouts import play
-from dropac.training.sources import uniform_actions
 
 
 @cache

@@ -39,7 +39,8 @@ def medium_log(env, seed, std=0):
 
 def clean_return(act, env, seed):
     with opened(env, {}, None) as stepper:
-        return np.mean([episode.clean_return for episode in play(act, stepper, EPISODES, 10_000 + seed)])
+        episodes = play(lambda _: act(stepper.values), stepper, EPISODES, 10_000 + seed)
+        return np.mean([episode.clean_return for episode in episodes])
 
 
 def ours(log, env, updates, seed):

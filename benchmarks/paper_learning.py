@@ -20,7 +20,7 @@ from dropac.inference.encoder import Encoder
 from dropac.inference.network import Layer
 from dropac.learner.learner import Learner
 from dropac.learner.state import RunningStats
-from dropac.training.sources import Actor
+from dropac.training.exploration import Actor
 
 GAMMA = 0.8
 STATES, ACTIONS = 6, 3

@@ -66,6 +66,7 @@ _TEXTBOOK = {
     "recency": 1.0,
     "reward_decay": 0.0,
     "reward_search": False,
+    "hindsight": False,
 }
 # The paper's architecture: R̂(s, a), and three time scales with the models fastest and the actor slowest.
 _PAPER = {"reward_inputs": "state-action", "model_lr_scale": 2.0, "actor_lr_scale": 0.5}
@@ -85,6 +86,7 @@ _ADDED_LATER = {
     "policy_tau": 1.0,
     "action_entropy": -0.5,
     "reward_search": False,
+    "hindsight": False,
 }
 """Settings that older files lack, with the values that their runs used."""
 _ACCEPTED_ANYWHERE = _ADDED_LATER | {"model_lr_scale": 0.3, "eta": 1.0, "behaviour_weight": 0.0, "average_actor": False}
@@ -101,6 +103,7 @@ class Config(
     groups.Trace,
     groups.Network,
     groups.Training,
+    groups.Plant,
     groups.Environment,
     groups.Main,
 ):
@@ -178,6 +181,9 @@ class Config(
         """Returns the settings that make `other` another run: those that differ, and that resuming cannot change."""
         # Through JSON, which is how a run's folder holds them, a tuple in `env_kwargs` becomes a list.
         ours, theirs = (json.loads(json.dumps(config.to_tree())) for config in (self, other))
+        if None in (self.hindsight, other.hindsight):
+            # The environment decides, once the run has opened it.
+            theirs["hindsight"] = ours["hindsight"]
         return [name for name, each in SETTINGS.items() if ours[name] != theirs[name] and each.change_on != "resume"]
 
     def resumed_with(self, changes: Options) -> "Config":
@@ -229,6 +235,8 @@ class Config(
             ) from error
         if self.algo == "energy" and self.target.startswith("eq"):
             raise InputError(f"The paper prints {self.target} for SAC, TD3 and DDPG only. Choose another target.")
+        if self.hindsight and self.late_rewards:
+            raise InputError("hindsight needs each step's own reward, which late_rewards lacks. Give one of them.")
         if self.batch_size % self.window:
             raise InputError(
                 f"batch_size ({self.batch_size}) must be a multiple of window ({self.window}): "

@@ -111,6 +111,34 @@ class Environment:
 
 
 @_group
+class Plant:
+    """For partial sensors, delay, goals and hardware."""
+
+    history: Count = _setting(
+        1,
+        "The policy reads this many of the last observations, and its own actions.",
+        "static",
+        change_on="never",
+        limit=256,
+    )
+    action_delay: Whole = _setting(
+        0, "Actions are known to take effect this many steps late.", "static", change_on="never", limit=256
+    )
+    smoothness: NonNegative = _setting(
+        0.0,
+        "How much the policy avoids changing its action. At 1, a change of half its range costs a typical reward.",
+        "static",
+        change_on="never",
+    )
+    hindsight: bool | None = _setting(
+        None, "Relabel goals with what was achieved. Unless set, it is on where the environment has a goal interface."
+    )
+    update_between_episodes: bool = _setting(
+        False, "Update, evaluate and save only between episodes, so that no step waits.", change_on="resume"
+    )
+
+
+@_group
 class Training:
     """The pace of learning. The defaults shown here and below are those of SAC with dr, in an environment."""
 
@@ -306,6 +334,7 @@ class Running:
 GROUPS: tuple[type, ...] = (
     Main,
     Environment,
+    Plant,
     Training,
     Network,
     Trace,
@@ -331,6 +360,11 @@ class Settings(TypedDict, total=False):
     gamma: float
     env_kwargs: dict[str, Any]
     n_envs: int
+    history: int
+    action_delay: int
+    smoothness: float
+    hindsight: bool | None
+    update_between_episodes: bool
     batch_size: int
     schedule: str | None
     actor_lr_scale: float

@@ -252,8 +252,8 @@ def _take_folder(values: _Values, name: str) -> Path | None:
 def _take_objects(values: _Values, env: EnvSource, schedule: optax.Schedule | None) -> UserObjects:
     """Moves the user's Python objects out of the settings, which must fit in a file."""
     warmup_policy = values.pop("warmup_policy", None)
-    if not (warmup_policy is None or callable(warmup_policy)):
-        raise InputError("warmup_policy must be a function from one observation to one action.")
+    if not (warmup_policy is None or callable(warmup_policy) or hasattr(warmup_policy, "predict")):
+        raise InputError("warmup_policy must be a function from one observation to one action, or have predict.")
     target = None
     if isinstance(values.get("target"), CriticTarget):
         target = values["target"]

@@ -3,16 +3,20 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from dropac.errors import InputError
+from dropac.inference.history import History
 from dropac.inference.spaces import Spaces
 from dropac.maths.arrays import Array, namespace
 from dropac.resources import available_memory
+
+if TYPE_CHECKING:
+    from dropac.data.hindsight import Hindsight
 
 UNKNOWN_LOG_MU = 1e4
 """For an action that was certain, or whose density nobody knows. Its ratio is 0, which cuts the trace."""
@@ -39,6 +43,9 @@ class Rows(NamedTuple):
     next_log_mu: Array
     span: Array = 0.0
     """With late rewards: the row's place in its span, and the span's length (see `data.spans`). Otherwise empty."""
+    seen: Array = 0.0
+    next_seen: Array = 0.0
+    """In a sampled row with a delay: what the actor saw when it chose each action. Otherwise empty."""
 
 
 class Step(NamedTuple):
@@ -53,6 +60,10 @@ class Step(NamedTuple):
     first: bool
     """Whether it does not follow on from the stream's last row."""
     span: tuple[int, int] | None = None
+    masks: np.ndarray | None = None
+    """[2, actions]: the discrete actions that were open at the observation, and at the next."""
+    guide: np.ndarray | None = None
+    """With a safe start: the controller's action, in the unit box or one-hot."""
 
 
 @dataclass(frozen=True)
@@ -65,27 +76,41 @@ class RowLayout:
     """The number of discrete actions, or of continuous dimensions."""
     discrete: bool = False
     late_rewards: bool = False
+    history: History = field(default_factory=History)
+    """What is added to a row when it is sampled."""
+    delayed: bool = False
+    """Whether rows hold `seen` and `next_seen`."""
 
     @classmethod
     def of(cls, spaces: Spaces, late_rewards: bool = False) -> "RowLayout":
         return cls(spaces.observations.categories, spaces.actions.size, spaces.actions.discrete, late_rewards)
 
     @cached_property
+    def sampled(self) -> "RowLayout":
+        """The layout of a minibatch's rows, which have their history."""
+        if not self.history:
+            return self
+        categories = self.history.stacked_categories
+        return RowLayout(categories, self.actions, self.discrete, self.late_rewards, delayed=self.history.delay > 0)
+
+    @cached_property
     def features(self) -> int:
-        return sum(max(count, 1) for count in self.categories)
+        """The number of features that a network reads."""
+        return sum(max(count, 1) for count in self.sampled.categories)
 
     @cached_property
     def columns(self) -> Rows:
         """Where each field lies: a slice for a vector, an index for a number."""
         values = len(self.categories)
         action = 1 if self.discrete else self.actions
-        widths = Rows(values, values, action, None, None, None, None, None, action, None, 2 * self.late_rewards)
+        span, seen = 2 * self.late_rewards, values * self.delayed
+        widths = Rows(values, values, action, None, None, None, None, None, action, None, span, seen, seen)
         starts = itertools.accumulate((1 if width is None else width for width in widths), initial=0)
         return Rows(*(s if w is None else slice(s, s + w) for s, w in zip(starts, widths, strict=False)))
 
     @property
     def width(self) -> int:
-        return self.columns.span.stop
+        return self.columns.next_seen.stop
 
     def pack(self, rows: Rows) -> np.ndarray:
         packed = np.empty((len(rows.reward), self.width), np.float32)
@@ -151,6 +176,12 @@ class Replay:
         self.offsets = np.cumsum([0, *capacities], dtype=int)[:-1]
         self.added = [0] * len(capacities)
         self.logging_policy: LoggingPolicy | None = None
+        self.hindsight: Hindsight | None = None
+        """Relabels the goals of sampled rows. It calls the environment, so no file holds it."""
+        self.closed: np.ndarray | None = None
+        """[rows, 2, actions]: the opposite of each step's masks. None until a step has any."""
+        self.guides: np.ndarray | None = None
+        """[rows, actions]: each step's `guide`, with a safe start. NaN for a row that has none."""
         # The system gives these pages out only as they are written, so unused capacity costs nothing.
         self.rows = np.zeros((sum(capacities), layout.width), np.float32)
 
@@ -188,7 +219,23 @@ class Replay:
         row[at.continues :] = 0
         if step.span:
             row[at.span] = step.span
+        if step.masks is not None or self.closed is not None:
+            self.with_masks()[offset + added % capacity] = False if step.masks is None else ~step.masks
+        if step.guide is not None:
+            self.with_guides()[offset + added % capacity] = step.guide
         self.added[stream] += 1
+
+    def with_masks(self) -> np.ndarray:
+        """Returns `closed`, which is made if there is none."""
+        if self.closed is None:
+            self.closed = np.zeros((len(self.rows), 2, self.layout.actions), bool)
+        return self.closed
+
+    def with_guides(self) -> np.ndarray:
+        """Returns `guides`, which is made if there is none."""
+        if self.guides is None:
+            self.guides = np.full((len(self.rows), self.layout.actions), np.nan, np.float32)
+        return self.guides
 
     def sample(self, rng: np.random.Generator, batches: int, window: int, windows: int) -> np.ndarray:
         """Returns a fresh array [batches, window, windows, width] of the rows at `positions`."""
@@ -225,8 +272,8 @@ class Replay:
         return self.rows.take(self.positions_since(added), axis=0)
 
     def newest(self, count: int) -> np.ndarray:
-        """Returns at most about `count` rows: an equal number of each stream's newest."""
-        return self.since([max(added - math.ceil(count / len(self.added)), 0) for added in self.added])
+        """Returns the places of at most about `count` rows: an equal number of each stream's newest."""
+        return self.positions_since([max(added - math.ceil(count / len(self.added)), 0) for added in self.added])
 
     def origin_of(self, row: int, added: Sequence[int]) -> tuple[int, int]:
         """Returns the stream of a row of `since(added)`, and its number among all that the stream was given."""
@@ -242,8 +289,14 @@ class Replay:
         return np.concatenate(indices)
 
     def to_tree(self) -> dict[str, Any]:
-        held = [self.rows[offset : offset + size] for offset, size in zip(self.offsets, self.sizes, strict=True)]
-        return {"capacities": self.capacities, "added": self.added, "rows": held, "logging_policy": self.logging_policy}
+        return {
+            "capacities": self.capacities,
+            "added": self.added,
+            "rows": self._held(self.rows),
+            "closed": self._held(self.closed),
+            "guides": self._held(self.guides),
+            "logging_policy": self.logging_policy,
+        }
 
     @classmethod
     def from_tree(cls, layout: RowLayout, tree: dict[str, Any]) -> "Replay":
@@ -256,4 +309,12 @@ class Replay:
                 replay.rows = rows
             else:
                 replay.rows[offset : offset + len(rows)] = rows
+        for name, whole in (("closed", replay.with_masks), ("guides", replay.with_guides)):
+            for offset, rows in zip(replay.offsets, tree.get(name, ()), strict=False):
+                whole()[offset : offset + len(rows)] = rows
         return replay
+
+    def _held(self, array: np.ndarray | None) -> list[np.ndarray]:
+        """Returns the part of `array` that each stream has filled."""
+        streams = zip(self.offsets, self.sizes, strict=True)
+        return [] if array is None else [array[offset : offset + size] for offset, size in streams]

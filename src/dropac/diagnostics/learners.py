@@ -23,7 +23,7 @@ from dropac.learner.update import soft_update_targets, update_critic
 from dropac.maths.arrays import Array
 from dropac.maths.streams import Purpose, stream
 from dropac.runs.checkpoint import Snapshot
-from dropac.training.sources import Actor
+from dropac.training.exploration import Actor
 
 _RAW_TRACE = "dr-raw"
 """`dr` at η = 1. It shows what the trace does without the reward model."""

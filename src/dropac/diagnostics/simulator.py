@@ -19,8 +19,9 @@ from dropac.errors import InputError
 from dropac.inference.spaces import Spaces
 from dropac.learner.learner import Learner
 from dropac.runs.folder import Manifest
+from dropac.training.exploration import Actor
 from dropac.training.rollouts import Episode, Episodes
-from dropac.training.sources import Actor, Collector
+from dropac.training.sources import Collector
 
 _FAR_FROM_THE_LIMIT = -(10**9)
 

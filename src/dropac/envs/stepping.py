@@ -5,7 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
@@ -16,6 +16,7 @@ from dropac.envs.noise import CLEAN_REWARD, as_reward
 from dropac.envs.spaces import describe
 from dropac.envs.wrappers import AnyEnv
 from dropac.errors import InputError, TrainingError
+from dropac.inference.actions import Choices
 from dropac.inference.spaces import Spaces
 
 Observation = Any
@@ -52,6 +53,10 @@ class Stepper(ABC):
     """[count, size]: what each environment shows now. The array is replaced, never edited."""
     observations: list[Observation]
     """The same, as the environments gave it."""
+    masks: np.ndarray | None = None
+    """[count, actions]: the discrete actions that are open now, or None if the environments do not say."""
+    resets_itself = True
+    """If false, there is one plain environment, and the caller resets it after an episode."""
     last_actions: np.ndarray
     source: object = None
     """The id, function or instance that the environments came from."""
@@ -122,6 +127,31 @@ class Stepper(ABC):
             trusted = all(map(snapshot.shows_every_change, self.envs))
         return trusted and self._paused_at == [snapshot.fingerprint(env) for env in self.envs]
 
+    @cached_property
+    def _ask_masks(self) -> Callable[[], Sequence[Any]] | None:
+        methods = [wrappers.find_method(env, "action_masks", of_all=True) for env in self.envs]
+        if methods[0] is None or not isinstance(self.envs[0], gym.Env):
+            return methods[0]
+        return lambda: [method() for method in methods if method]
+
+    def _show_masks(self, infos: Sequence[Info | None], is_idle: Any = False) -> None:
+        """Sets `masks`. An environment that `is_idle` has ended, and will ignore its action."""
+        own = self.own_spaces.actions
+        if not isinstance(own, Choices):
+            return
+        given = self._ask_masks() if self._ask_masks else [(info or {}).get("action_mask") for info in infos]
+        if all(mask is None for mask in given):
+            self.masks = None
+            return
+        if any(mask is not None and np.shape(mask) != (own.size,) for mask in given):
+            raise InputError(f"An action mask must have one boolean for each of the {own}.")
+        masks = np.array([np.ones(own.size) if mask is None else mask for mask in given], bool)
+        if self.spaces.actions is not own:
+            masks = masks[:, own.indices(cast(Choices, self.spaces.actions).labels)]
+        self.masks = masks | np.reshape(is_idle, (-1, 1))
+        if not self.masks.any(1).all():
+            raise InputError("The action mask leaves none of the policy's actions open. End the episode there.")
+
     def _encode(self, observation: Observation) -> np.ndarray:
         values = self._read(observation)
         if values.ndim != 1:
@@ -146,13 +176,16 @@ class PlainStepper(Stepper):
         super().__init__(envs, len(envs), envs[0].observation_space, envs[0].action_space)
 
     def reset(self, seed: int) -> None:
-        self.show([_first_observation(env, seed + index) for index, env in enumerate(self.envs)])
+        observations, infos = zip(*(_reset(env, seed + index) for index, env in enumerate(self.envs)), strict=True)
+        self.show(observations)
+        self._show_masks(infos)
 
     def step(self, actions: np.ndarray) -> Sequence[Transition | None]:
         self.last_actions = actions
         transitions = []
         observations = []
         values = []
+        infos = []
         discrete = self.spaces.actions.discrete
         for index, env in enumerate(self.envs):
             result = env.step(actions[index] if discrete else actions[index, ...])
@@ -162,9 +195,13 @@ class PlainStepper(Stepper):
                 )
             transition = self._transition(*result)
             transitions.append(transition)
-            ended = transition.terminated or transition.truncated
-            observations.append(env.reset()[0] if ended else result[0])
-            values.append(self._encode(observations[-1]) if ended else transition.next_values)
+            resets = self.resets_itself and (transition.terminated or transition.truncated)
+            shown = env.reset() if resets else result
+            observations.append(shown[0])
+            infos.append(shown[-1])
+            values.append(self._encode(shown[0]) if resets else transition.next_values)
+        if discrete:
+            self._show_masks(infos, not self.resets_itself and (transition.terminated or transition.truncated))
         self.observations = observations
         # A view costs a third of a copy.
         self.values = values[0][None] if self.count == 1 else np.array(values)
@@ -253,15 +290,17 @@ class VectorStepper(_BatchStepper):
 
     def reset(self, seed: int) -> None:
         self.resetting = np.zeros(self.count, bool)
-        self.show(_unbatch(self._call(_first_observation, self.env, seed)))
+        batch, infos = self._call(_reset, self.env, seed)
+        self.show(_unbatch(batch))
+        self._show_masks(self._each_info(infos))
 
     def step(self, actions: np.ndarray) -> Sequence[Transition | None]:
         batch, rewards, terminated, truncated, infos = self._step_batch(actions)
         observations = _unbatch(batch)
         ended = np.logical_or(terminated, truncated)
         transitions: list[Transition | None] = []
-        for i, observation in enumerate(observations):
-            info = infos[i] if isinstance(infos, list) else _info_of(infos, i)
+        shown = self._each_info(infos)
+        for i, (observation, info) in enumerate(zip(observations, shown, strict=True)):
             if ended[i] and self.mode is AutoresetMode.SAME_STEP:
                 observation = info["final_obs"] if isinstance(infos, list) else infos["final_obs"][i]
                 info = info.get("final_info", {})
@@ -270,9 +309,15 @@ class VectorStepper(_BatchStepper):
         if self.mode is AutoresetMode.NEXT_STEP:
             self.resetting = ended
         elif self.mode is AutoresetMode.DISABLED and ended.any():
-            observations = _unbatch(self.env.reset(options={"reset_mask": ended})[0])
+            batch, infos = self.env.reset(options={"reset_mask": ended})
+            observations = _unbatch(batch)
+            shown = [new if ends else old for new, old, ends in zip(self._each_info(infos), shown, ended, strict=True)]
         self._advance(observations, transitions)
+        self._show_masks(shown, self.resetting)
         return transitions
+
+    def _each_info(self, infos: Info | list[Info] | None) -> list[Info]:
+        return infos if isinstance(infos, list) else [_info_of(infos or {}, i) for i in range(self.count)]
 
 
 class StableBaselinesStepper(_BatchStepper):
@@ -285,6 +330,7 @@ class StableBaselinesStepper(_BatchStepper):
     def reset(self, seed: int) -> None:
         self.env.seed(seed)
         self.show(_unbatch(self._call(self.env.reset)))
+        self._show_masks(self._core.reset_infos)
 
     def step(self, actions: np.ndarray) -> Sequence[Transition | None]:
         batch, rewards, dones, infos = self._step_batch(actions)
@@ -298,10 +344,12 @@ class StableBaselinesStepper(_BatchStepper):
             truncated = done and info.get("TimeLimit.truncated", False)
             transitions.append(self._transition(last, reward, done and not truncated, truncated, info))
         self._advance(observations, transitions)
+        firsts = self._core.reset_infos
+        self._show_masks([first if done else info for first, info, done in zip(firsts, infos, dones, strict=True)])
         return transitions
 
 
-def _first_observation(env: gym.Env | VectorEnv, seed: int) -> Observation:
+def _reset(env: gym.Env | VectorEnv, seed: int) -> tuple[Observation, Any]:
     """Resets `env`. Refuses one that has the interface of the old Gym library."""
     remedy = "Write it as reset(self, *, seed=None, options=None), or wrap an old Gym environment with Shimmy."
     try:
@@ -312,7 +360,7 @@ def _first_observation(env: gym.Env | VectorEnv, seed: int) -> Observation:
         raise InputError(f"The environment's reset must take seed and options. {remedy}") from error
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | list | None)):
         raise InputError(f"The environment's reset must return (observation, info). {remedy}")
-    return result[0]
+    return result
 
 
 def _clean_reward(value: object) -> float:

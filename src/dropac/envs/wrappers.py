@@ -2,8 +2,9 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -52,6 +53,20 @@ def writes_files(env: AnyEnv) -> bool:
 def find_vec_normalize(env: AnyEnv) -> AnyEnv | None:
     """Returns Stable-Baselines3's `VecNormalize` wrapper in `env`, if there is one."""
     return next((layer for layer in layers(env) if hasattr(type(layer), "get_original_reward")), None)
+
+
+def find_method(env: AnyEnv, name: str, of_all: bool = False) -> Callable[..., Any] | None:
+    """Returns a method of the task, under any wrappers. For a vector it gives the first result, or `of_all` a list."""
+    if isinstance(env, gym.Env):
+        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    core = env.unwrapped
+    ask = getattr(core, "env_method" if is_vec_env(env) else "call", None)
+    holds_envs = uses_workers(env) or children(core)
+    if ask is None or not holds_envs or not all(ask("has_wrapper_attr", name)):
+        return None
+    if of_all:
+        return partial(ask, name)
+    return find_method(children(core)[0], name) if children(core) else lambda *arguments: ask(name, *arguments)[0]
 
 
 def refuse_normalised_rewards(env: AnyEnv) -> None:

@@ -93,7 +93,7 @@ class RemoteEngine(Engine):
                 self._state = pipe.recv()
         return self._state
 
-    def compile(self, stats: RunningStats) -> None:
+    def compile(self, stats: RunningStats, replay: Replay) -> None:
         """Does nothing: the population compiles while its members warm up."""
 
     def start(self, stats: RunningStats, replay: Replay, block: int) -> None:

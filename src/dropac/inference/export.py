@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # ONNX's own defaults are newer than onnxruntime reads.
 _OPSET, _IR_VERSION = 17, 8
 _MASKS = "action_masks"
+_STATE, _NEXT_STATE = "state", "next_state"
 
 
 class Port(NamedTuple):
@@ -47,12 +48,15 @@ class Graph:
     def cast(self, value: str, dtype: Any) -> str:
         return self.op("Cast", value, to=self._element_type(dtype))
 
+    def columns(self, value: str, start: int, stop: int) -> str:
+        return self.op("Gather", value, np.arange(start, stop), axis=1)
+
     def port(self, name: str, dtype: Any, shape: tuple[int, ...]) -> Any:
         return self.onnx.helper.make_tensor_value_info(name, self._element_type(dtype), ["batch", *shape])
 
-    def serialised(self, inputs: list[Any], output: Any) -> bytes:
+    def serialised(self, inputs: list[Any], outputs: list[Any]) -> bytes:
         helper = self.onnx.helper
-        graph = helper.make_graph(self.nodes, "policy", inputs, [output], self.constants)
+        graph = helper.make_graph(self.nodes, "policy", inputs, outputs, self.constants)
         opsets = [helper.make_opsetid("", _OPSET)]
         model = helper.make_model(graph, producer_name="dropac", opset_imports=opsets, ir_version=_IR_VERSION)
         self.onnx.checker.check_model(model)
@@ -72,17 +76,23 @@ def export_onnx(policy: "Policy | Agent", path: str | os.PathLike[str]) -> Path:
     Args:
         policy: An agent, or a policy.
         path: The file to write. Each part of the observation is an input, and the output is `action`.
+            A policy with a history also takes `state`, which is all 0 at an episode's start, and gives `next_state`.
     """
     policy = policy if isinstance(policy, Policy) else policy.policy
-    graph, actions = Graph(), policy.spaces.actions
-    inputs = _observation_ports(policy)
-    x = policy.encoder.scaling_onnx(graph, _features(graph, policy, inputs))
+    graph, actions, history = Graph(), policy.spaces.actions, policy.history
+    features = _features(graph, policy, _observation_ports(policy))
+    x = policy.encoder.scaling_onnx(graph, history.stacked_onnx(graph, features, _STATE) if history else features)
     outputs = policy.trees.to_onnx(graph, x) if policy.trees else policy.network.to_onnx(graph, policy.actor, x)
     # The first outputs give the deterministic action; any others are spreads.
-    head = graph.op("Gather", outputs, np.arange(actions.size), axis=1)
-    actions.to_onnx(graph, graph.op("Where", _MASKS, head, CLOSED_LOGIT) if policy.masked else head)
-    ports = [graph.port(*port) for port in input_ports(policy)]
-    model = graph.serialised(ports, graph.port("action", actions.dtype, actions.shape))
+    head = graph.columns(outputs, 0, actions.size)
+    head = graph.op("Where", _MASKS, head, CLOSED_LOGIT) if policy.masked else head
+    actions.to_onnx(graph, head)
+    results = [graph.port("action", actions.dtype, actions.shape)]
+    if history:
+        unit = graph.op("Hardmax" if actions.discrete else "Tanh", head)
+        history.next_state_onnx(graph, features, _STATE, unit, output=_NEXT_STATE)
+        results.append(graph.port(_NEXT_STATE, np.float32, (history.onnx_state_size,)))
+    model = graph.serialised([graph.port(*port) for port in input_ports(policy)], results)
     write_atomically(Path(path), lambda partial: partial.write_bytes(model))
     return Path(path)
 
@@ -90,7 +100,8 @@ def export_onnx(policy: "Policy | Agent", path: str | os.PathLike[str]) -> Path:
 def input_ports(policy: Policy) -> list[Port]:
     """Returns the model's inputs. A policy that was trained with open actions must be told them."""
     masks = [Port(_MASKS, np.bool_, (policy.spaces.actions.size,))] if policy.masked else []
-    return _observation_ports(policy) + masks
+    state = [Port(_STATE, np.float32, (policy.history.onnx_state_size,))] if policy.history else []
+    return _observation_ports(policy) + state + masks
 
 
 def _observation_ports(policy: Policy) -> list[Port]:
@@ -98,7 +109,7 @@ def _observation_ports(policy: Policy) -> list[Port]:
     layout = policy.spaces.observations
     origin = -layout.unscaled_encoder().mean
     # Rounding the input to float32 would then move a feature by a thousandth of its spread.
-    needs_float64 = (np.spacing(np.abs(origin)) * policy.encoder.inverse_spread > 1e-3).any()
+    needs_float64 = (np.spacing(np.abs(origin)) * policy.encoder.inverse_spread[: len(origin)] > 1e-3).any()
     real = np.float64 if needs_float64 else np.float32
     ports = [Port(part.name, np.int64 if part.ranges else real, part.shape) for part in layout.parts]
     return ports or [Port("observation", real, (layout.row_size,))]

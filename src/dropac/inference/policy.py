@@ -14,9 +14,11 @@ from dropac.errors import InputError
 from dropac.inference.actions import Choices
 from dropac.inference.archive import read_archive, write_archive
 from dropac.inference.encoder import Encoder
+from dropac.inference.history import History, Memory
 from dropac.inference.network import MLP, Params, QNetwork, as_params
 from dropac.inference.spaces import Spaces
 from dropac.inference.trees import TreeActor
+from dropac.maths.arrays import Array, namespace
 from dropac.maths.distributions import Categorical, ClippedGaussian, Distribution, SquashedGaussian
 from dropac.maths.streams import Purpose, stream
 from dropac.maths.stretch import stretched
@@ -44,12 +46,17 @@ def q_network_of(config: Config, actions: int, discrete: bool) -> QNetwork:
     return QNetwork(actions, discrete, config.hidden, config.normalise_critic)
 
 
+def masked(head: Array, masks: Array | None) -> Array:
+    """Returns logits with which the discrete actions that `masks` does not mark have a probability of 0."""
+    return head if masks is None else namespace(head).where(masks, head, CLOSED_LOGIT)
+
+
 class CrossFit(NamedTuple):
     """For each row that a policy learned from: its fold, and the choice of a policy learned without that fold."""
 
     folds: np.ndarray
     choices: np.ndarray
-    """Indices of the policy's labels, or of its levels."""
+    """Indices of the policy's labels, or [rows, dimensions] continuous actions."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,28 +97,34 @@ class Policy:
         deterministic: bool = True,
         action_masks: ArrayLike | None = None,
     ) -> tuple[NDArray[Any], Any]:
-        """Returns the action or actions, in the environment's units, and `state` unchanged.
+        """Returns the action or actions, in the environment's units, and the state for the next call.
 
         Args:
             observation: One observation or a batch. A dict, a data frame or a row of one is matched by name.
-            state: Accepted for Stable-Baselines3's callers.
-            episode_start: Accepted for the same callers.
+            state: For a policy with a history: the state that the last call returned, or None at an episode's start.
+            episode_start: Whether each observation is an episode's first, at which its state is wiped.
             deterministic: If false, the action is sampled.
             action_masks: Whether each discrete action is open, in the order of `policy.actions`: one row of booleans,
                 or one for each observation.
         """
         values = self._values(observation)
         masks = None if action_masks is None else self._checked_masks(action_masks, values)
-        return self.act(values, None if deterministic else self._rng, masks), state
+        rng = None if deterministic else self._rng
+        if not self.history:
+            return self.act(values, rng, masks), state
+        return self.act_from(self.history.seeing(state, values, episode_start), rng, masks)
 
-    def q_value(self, observation: Any, action: Any) -> Any:
+    def q_value(self, observation: Any, action: Any, state: Any = None) -> Any:
         """Returns the critics' lowest estimate, in the reward's own units. SAC's includes its entropy bonus.
 
         Args:
             observation: One observation or a batch, as for `predict`.
             action: One action for each observation.
+            state: As for `predict`. With an `action_delay`, Q is of the observation at which the action takes effect.
         """
         values = self._values(observation)
+        if self.history:
+            values = self.history.stacked(*self.history.seeing(state, values))
         unit = self.spaces.actions.to_unit(action).astype(np.float32)
         if values.shape[:-1] != unit.shape[:-1]:
             raise InputError("q_value needs one action for each observation.")
@@ -141,6 +154,10 @@ class Policy:
         return distribution_of(self.config, self.spaces.actions.discrete)
 
     @cached_property
+    def history(self) -> History:
+        return History.of(self.config, self.spaces.observations.categories, self.spaces.actions.size)
+
+    @cached_property
     def network(self) -> MLP:
         return actor_network_of(self.config, self.spaces.actions.size, self.spaces.actions.discrete)
 
@@ -154,18 +171,22 @@ class Policy:
         else:
             is_plain = not self.config.normalise_observations and self.spaces.observations.is_plain
             head = self.network.apply(self.actor, values if is_plain else self.encoder(values))
-        return head if masks is None else np.where(masks, head, CLOSED_LOGIT)
+        return masked(head, masks)
 
     def act(
         self, values: np.ndarray, rng: np.random.Generator | None = None, masks: np.ndarray | None = None
     ) -> np.ndarray:
-        """As `predict`, from an observation's values. It samples if given a generator."""
-        head = self.head(values, masks)
-        if rng is None:
-            return self.spaces.actions.from_unit(self.distribution.mode(head))
-        return self.spaces.actions.from_unit(self.distribution.to_unit(self.distribution.draw(head, rng)))
+        """As `predict`, from an observation's values, stacked if it has a history. It samples if given a generator."""
+        return self.spaces.actions.from_unit(self._unit_action(self.head(values, masks), rng))
 
-    def log_prob(self, values: np.ndarray, action: Any) -> np.ndarray:
+    def act_from(
+        self, memory: Memory, rng: np.random.Generator | None = None, masks: np.ndarray | None = None
+    ) -> tuple[np.ndarray, Memory]:
+        """As `act`, for a policy with a history. Also returns the memory with this action in it."""
+        unit = self._unit_action(self.head(self.history.stacked(*memory), masks), rng)
+        return self.spaces.actions.from_unit(unit), memory.after(unit)
+
+    def log_prob(self, values: np.ndarray, action: Any, masks: np.ndarray | None = None) -> np.ndarray:
         """Returns the log probability or density, in the environment's units, with which sampling gives each action.
 
         TD3 and DDPG clip their noise, so a dimension on a bound has a probability and not a density.
@@ -174,9 +195,8 @@ class Policy:
         reached = actions.reaches(action)
         unit = actions.to_unit(np.asarray(action)[reached])
         log_prob = np.full(reached.shape, -np.inf)
-        log_prob[reached] = distribution.log_prob(
-            self.head(values[reached]).astype(float), distribution.to_latent(unit)
-        )
+        head = self.head(values[reached], None if masks is None else masks[reached])
+        log_prob[reached] = distribution.log_prob(head.astype(float), distribution.to_latent(unit))
         if not isinstance(actions, Choices):
             log_prob[reached] -= actions.log_volume((np.abs(unit) < 1) | isinstance(distribution, SquashedGaussian))
         return log_prob
@@ -237,6 +257,10 @@ class Policy:
     @cached_property
     def _rng(self) -> np.random.Generator:
         return self.rng or stream(self.config.seed, Purpose.PREDICTION, self.steps)
+
+    def _unit_action(self, head: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        distribution = self.distribution
+        return distribution.mode(head) if rng is None else distribution.to_unit(distribution.draw(head, rng))
 
     def _values(self, observation: Any) -> np.ndarray:
         values = self.spaces.observations.encode(observation)

@@ -14,13 +14,15 @@ from jaxtyping import Float
 from dropac.config import Config
 from dropac.data.replay import RowLayout
 from dropac.inference.network import MLP, Params
-from dropac.inference.policy import actor_network_of
+from dropac.inference.policy import actor_network_of, masked
 from dropac.learner.critics import trained_affine
 from dropac.learner.state import Batch, LearnerState
 from dropac.maths.arrays import Array, maximum, namespace
 from dropac.maths.distributions import Categorical, SquashedGaussian
 
 _GAUSSIAN = SquashedGaussian()
+_GUIDE_WEIGHT = 20.0
+"""Far above the slope of Q in the critic's units, so that a safe start's limit holds."""
 
 
 class Proposal(NamedTuple):
@@ -40,16 +42,23 @@ class ActorInputs(NamedTuple):
     """The critics at the batch's states: of an action, or of every discrete action if given None."""
     rarity: Array | None
     """How rarely a log takes each discrete action."""
+    guide: Array | None = None
+    departure: Array = 0.0
+    """With a safe start: the controller's actions, and how far the actor may be from them."""
 
 
 @dataclass(frozen=True)
 class BehaviourConstraint:
-    """Holds a policy to the actions of a log, by a penalty in proportion to Q's size. Other rows have none."""
+    """Holds a policy to the actions of a log, or near a controller's, by a penalty. Other rows have none."""
 
     weight: float
 
     def continuous(self, q: Float[Array, " batch"], action: Array, inputs: ActorInputs) -> Float[Array, " batch"]:
         """Returns Q less the squared distance from the logged action, as in TD3+BC (Fujimoto & Gu 2021)."""
+        if inputs.guide is not None:
+            guide = jnp.where(jnp.isnan(inputs.guide), jax.lax.stop_gradient(action), inputs.guide)
+            beyond = jnp.maximum(jnp.abs(action - guide) - inputs.departure / 2, 0)
+            q = q - _GUIDE_WEIGHT * (1 - inputs.departure / 2) * (beyond**2).sum(-1)
         if not self.weight:
             return q
         weight = self.weight * jax.lax.stop_gradient(jnp.abs(q).mean())
@@ -57,6 +66,9 @@ class BehaviourConstraint:
 
     def discrete(self, q: Float[Array, "batch actions"], inputs: ActorInputs) -> Float[Array, "batch actions"]:
         """Returns Q less each action's rarity in the log."""
+        if inputs.guide is not None:
+            firmness = 2 * jnp.maximum(1 - inputs.departure, 0)
+            q = q - firmness * jnp.ptp(q, axis=-1, keepdims=True) * (inputs.guide == 0)
         if inputs.rarity is None:
             return q
         return q - self.weight * jnp.abs(q).mean() * (inputs.batch.raw.constraint[:, None] * inputs.rarity)
@@ -84,7 +96,7 @@ class BaseActor(ABC):
 
     def loss(self, params: Params, inputs: ActorInputs) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """Returns the mean loss and the mean entropy."""
-        head = self.network.apply(params, inputs.batch.observation, trained_affine)
+        head = self.network.apply(params, inputs.batch.seen, trained_affine)
         losses, entropies = self.row_losses(head, inputs)
         return losses.mean(), entropies.mean()
 
@@ -92,6 +104,12 @@ class BaseActor(ABC):
     def target_entropy(self) -> float | None:
         """The entropy that α is tuned to hold, or None for a policy with no α."""
         return self._usual_entropy() if self.config.target_entropy is None else self.config.target_entropy
+
+    def entropy_to_hold(self, inputs: ActorInputs) -> Array:
+        """Returns `target_entropy`, or less where a safe start leaves less room."""
+        if inputs.guide is None or self.layout.discrete:
+            return self.target_entropy
+        return jnp.minimum(self.target_entropy, self.layout.actions * jnp.log(2 * inputs.departure))
 
     @property
     def has_target(self) -> bool:
@@ -177,7 +195,7 @@ class KLActor(BaseActor):
         return (updates % self.config.round_length == 0).astype(jnp.float32)
 
     def _frozen_head(self, inputs: ActorInputs) -> Array:
-        return self.network.apply(inputs.state.actor.target_params, inputs.batch.observation)
+        return self.network.apply(inputs.state.actor.target_params, inputs.batch.seen)
 
     @property
     def _value_unit(self) -> Array:
@@ -212,12 +230,23 @@ class DiscreteKLActor(KLActor):
     def row_losses(self, head: Array, inputs: ActorInputs) -> tuple[Array, Array]:
         q = self.constraint.discrete(inputs.q(None), inputs)
         # The softmax ignores a state's constant, and the network fits the differences better without it.
-        advantage = q - q.mean(-1, keepdims=True)
+        masks = inputs.batch.masks
+        advantage = q - q.mean(-1, keepdims=True, where=masks)
+        if masks is not None:
+            # A closed action's Q is never trained. As the worst, it is not chosen even by a caller that gives no masks.
+            advantage = jnp.where(masks, advantage, advantage.min(-1, keepdims=True, where=masks, initial=0) - 0.1)
         smallest_step = 0.0 if self.config.rounds else self.config.energy_step
         target = energy_target(self._frozen_head(inputs), advantage, self._round(inputs.state), smallest_step)
-        logits = self.network.apply(self.acting_params(inputs.state), inputs.batch.observation)
-        log_probs = Categorical().log_probs(logits)
+        logits = self.network.apply(self.acting_params(inputs.state), inputs.batch.seen)
+        log_probs = Categorical().log_probs(masked(logits, masks))
         return ((head - target) ** 2).mean(-1), -(jnp.exp(log_probs) * log_probs).sum(-1)
+
+    def entropy_to_hold(self, inputs: ActorInputs) -> Array:
+        """Returns `target_entropy`, or less where fewer actions are open."""
+        if inputs.batch.masks is None:
+            return self.target_entropy
+        room = jnp.log(jnp.minimum(inputs.batch.masks.sum(-1), 4)).mean() / math.log(min(self.layout.actions, 4))
+        return self.target_entropy * room
 
     @property
     def target_entropy(self) -> float | None:

@@ -69,16 +69,32 @@ def sample_indices(learner: Learner, replay: Replay, block: int) -> BatchIndices
 
 def sample_block(learner: Learner, replay: Replay, block: int) -> Minibatch:
     """Returns a block's minibatches, gathered from the buffer."""
-    indices = sample_indices(learner, replay, block)
-    minibatches = indices.gathered(replay.rows)
-    if learner.layout.discrete and learner.config.behaviour_weight:
-        return minibatches._replace(rarity=replay.rarity(indices.positions))
-    return minibatches
+    config, indices = learner.config, sample_indices(learner, replay, block)
+    rows, chosen_at = learner.gather(replay, indices.positions)
+    model_rows = None if indices.model_positions is None else learner.gather(replay, indices.model_positions)[0]
+    if replay.hindsight is not None:
+        rng = stream(config.seed, Purpose.HINDSIGHT, block)
+        replay.hindsight.relabel(replay, learner.layout.sampled, rows, indices.positions, config.window, rng)
+        if model_rows is not None:
+            replay.hindsight.relabel(replay, learner.layout.sampled, model_rows, indices.model_positions, 1, rng)
+    return Minibatch(
+        rows,
+        indices.noise,
+        model_rows,
+        rarity=replay.rarity(chosen_at) if learner.layout.discrete and config.behaviour_weight else None,
+        masks=None if replay.closed is None else ~replay.closed[chosen_at],
+        guide=None if replay.guides is None else replay.guides[chosen_at],
+    )
 
 
-def example_replay(learner: Learner) -> Replay:
+def example_replay(learner: Learner, like: Replay | None = None) -> Replay:
     """Returns a buffer of one blank row, whose blocks have the shapes to compile for."""
-    return Replay.holding(learner.layout, np.zeros((1, learner.layout.width), np.float32))
+    replay = Replay.holding(learner.layout, np.zeros((1, learner.layout.width), np.float32))
+    if like is not None and like.closed is not None:
+        replay.with_masks()
+    if like is not None and like.guides is not None:
+        replay.with_guides()
+    return replay
 
 
 def run_block(
@@ -115,7 +131,8 @@ class Engine(ABC):
         """Returns a NumPy copy of the state. Every block that was started must have been finished."""
 
     @abstractmethod
-    def compile(self, stats: RunningStats) -> None: ...
+    def compile(self, stats: RunningStats, replay: Replay) -> None:
+        """Prepares the update for this buffer's kind of rows, so that the first block need not wait for it."""
 
     @abstractmethod
     def start(self, stats: RunningStats, replay: Replay, block: int) -> None:
@@ -134,6 +151,7 @@ class LocalEngine(Engine):
         self.device = find_device(learner.config.device)
         self._results: deque[BlockResult] = deque()
         self._compiled: Any = None
+        self._compiled_for: tuple[bool, bool] | None = None
         self.set_state(learner.initial_state())
 
     def set_state(self, state: LearnerState) -> None:
@@ -146,14 +164,18 @@ class LocalEngine(Engine):
             self._host_copy = jax.tree.map(np.array, self._state)
         return self._host_copy
 
-    def compile(self, stats: RunningStats) -> None:
-        if self._compiled is None:
+    def compile(self, stats: RunningStats, replay: Replay) -> None:
+        kind = replay.closed is None, replay.guides is None
+        if kind != self._compiled_for:
             config = self.learner.config
-            arguments = (self._state, stats, sample_block(self.learner, example_replay(self.learner), 0))
+            arguments = (self._state, stats, sample_block(self.learner, example_replay(self.learner, replay), 0))
             size = config.batch_size * max(config.hidden) * max(*config.hidden, self.learner.layout.features)
             self._compiled = compiled(partial(run_block, self.learner), self.device, *arguments, multiply_adds=size)
+            self._compiled_for = kind
 
     def start(self, stats: RunningStats, replay: Replay, block: int) -> None:
+        # An environment shows only at its first step whether it has masks.
+        self.compile(stats, replay)
         self._state, result = self._compiled(self._state, stats, sample_block(self.learner, replay, block))
         self._host_copy = None
         self._results.append(jax.copy_to_host_async(result))

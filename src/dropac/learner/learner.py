@@ -7,9 +7,11 @@ import numpy as np
 import optax
 
 from dropac.config import Config
-from dropac.data.replay import RowLayout
+from dropac.data.replay import Replay, RowLayout
+from dropac.data.stacking import stacked_rows
 from dropac.errors import InputError
-from dropac.inference.policy import distribution_of, q_network_of
+from dropac.inference.history import History
+from dropac.inference.policy import distribution_of, masked, q_network_of
 from dropac.learner.actors import BaseActor, actor_of
 from dropac.learner.critics import Critic
 from dropac.learner.draft import DRAFT_TARGETS, ValueModel
@@ -63,7 +65,8 @@ class Learner:
         target = target or TARGETS[config.target]
         if config.late_rewards and target.models == "none":
             raise InputError("late_rewards needs a target with a reward model. Give it models='reward'.")
-        layout = replace(layout, late_rewards=config.late_rewards)
+        history = History.of(config, layout.categories, layout.actions)
+        layout = replace(layout, late_rewards=config.late_rewards, history=history)
         return cls(
             config=config,
             layout=layout,
@@ -87,22 +90,41 @@ class Learner:
             models={name: TrainState.initial(model.init(model_rng), True) for name, model in self.models.items()},
         )
 
-    def encode(self, packed: Array, stats: RunningStats) -> Batch:
-        """Returns [..., width] packed rows as the networks read them."""
-        rows = self.layout.unpack(packed)
-        rows = rows._replace(action=self.layout.latent(rows.action), next_action=self.layout.latent(rows.next_action))
-        is_wild = abs(rows.reward) > stats.reward_limit
+    def gather(self, replay: Replay, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the rows at these places with their history, and the places at which their actions were chosen."""
+        return stacked_rows(replay, self.layout, self.distribution.to_unit, positions)
+
+    def encode(self, packed: Array, stats: RunningStats, masks: Array | None = None) -> Batch:
+        """Returns [..., width] gathered rows as the networks read them."""
+        layout = self.layout.sampled
+        rows = layout.unpack(packed)
+        rows = rows._replace(
+            action=layout.latent(rows.action),
+            next_action=layout.latent(rows.next_action),
+            reward=namespace(packed).where(abs(rows.reward) > stats.reward_limit, stats.reward_mean, rows.reward),
+        )
+        observation, next_observation = stats.encoder(rows.observation), stats.encoder(rows.next_observation)
         return Batch(
-            raw=rows._replace(reward=namespace(packed).where(is_wild, stats.reward_mean, rows.reward)),
-            observation=stats.encoder(rows.observation),
+            raw=rows,
+            observation=observation,
             action=self.distribution.to_unit(rows.action),
-            next_observation=stats.encoder(rows.next_observation),
+            next_observation=next_observation,
             next_action=self.distribution.to_unit(rows.next_action),
+            seen=stats.encoder(rows.seen) if layout.delayed else observation,
+            next_seen=stats.encoder(rows.next_seen) if layout.delayed else next_observation,
+            masks=None if masks is None else masks[..., 0, :],
+            next_masks=None if masks is None else masks[..., 1, :],
         )
 
-    def policy_head(self, state: LearnerState, observation: Array) -> Array:
+    def policy_head(self, state: LearnerState, seen: Array, masks: Array | None = None) -> Array:
         """Returns the network's output for π, the policy whose value the critics learn."""
-        return self.actor.network.apply(self.actor.bootstrap_params(state), observation)
+        return masked(self.actor.network.apply(self.actor.bootstrap_params(state), seen), masks)
+
+    def cost_of_change(self, batch: Batch) -> Array:
+        """Returns what smoothness charges for each row's change of action, in the critic's units."""
+        squares = (batch.action - self.layout.history.last_action(batch.raw.observation)) ** 2
+        change = squares.sum(-1) / 2 if self.layout.discrete else squares.mean(-1)
+        return self.config.smoothness * change / (self.config.reward_unit if self.config.scale_rewards else 1)
 
     @property
     def reward_model(self) -> RewardModel:

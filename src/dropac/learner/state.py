@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from dropac.data.replay import Rows
 from dropac.errors import InputError
@@ -82,6 +82,8 @@ class RunningStats(NamedTuple):
     """Above 0 once a few rewards are far larger than the rest (see `maths.stretch`)."""
     reward_limit: Array = np.inf
     """A reward of a larger size is wild, and the mean reward stands in for it."""
+    departure: Array = 0.0
+    """With a safe start: how far the actor may be from the controller (see `training.safe_start`)."""
 
     def to_critic_units(self, reward: Array, discount: Array) -> Array:
         """Returns the reward whose returns are (Q − value_offset) / reward_scale. A termination forgoes the offset."""
@@ -102,6 +104,10 @@ class Minibatch(NamedTuple):
     """The models' own minibatch, if they have one."""
     rarity: Float[Array, "... batch choices"] | None = None
     """How rarely a log takes each discrete action at these rows, for the behaviour constraint."""
+    masks: Bool[Array, "... batch 2 choices"] | None = None
+    """The discrete actions that are open at s and at s′."""
+    guide: Float[Array, "... batch guide"] | None = None
+    """With a safe start: the controller's actions."""
 
 
 class Batch(NamedTuple):
@@ -113,6 +119,11 @@ class Batch(NamedTuple):
     action: Array
     next_observation: Array
     next_action: Array
+    seen: Array
+    next_seen: Array
+    """What the actor reads. Without a delay, these are the observations."""
+    masks: Array | None = None
+    next_masks: Array | None = None
 
 
 def state_to_tree(state: LearnerState) -> dict[str, np.ndarray]:

@@ -42,7 +42,7 @@ def update_critic(
 ) -> tuple[LearnerState, Metrics]:
     rate = learner.schedule(state.critics.updates)
     # Encode: packed rows [batch, width] become features [batch, features] and actions [batch, actions].
-    batch = learner.encode(minibatch.rows, stats)
+    batch = learner.encode(minibatch.rows, stats, minibatch.masks)
     # Denoise, and bootstrap: r̃, V̂(s′), Q̂(s′, a′) and log ρ′, each [window, windows].
     terms = target_terms(learner, stats, state, batch, minibatch.noise)
     # Return: G = r̃ + γ [V̂(s′) + c′ (G′ − Q̂(s′, a′))], backwards over each window, with c′ = λ min(c_max, ρ′)^p.
@@ -64,8 +64,8 @@ def target_terms(
     if "reward" in state.models:
         # r̃ = R̂ + η (r − R̂), written so that η = 1 gives exactly r.
         denoised = rows.reward - (1 - stats.eta) * (rows.reward - learner.predicted_reward(state, batch, stats))
-    head = learner.policy_head(state, batch.observation)
-    next_head = learner.policy_head(state, batch.next_observation)
+    head = learner.policy_head(state, batch.seen, batch.masks)
+    next_head = learner.policy_head(state, batch.next_seen, batch.next_masks)
     # V̂(s′) = min Q_target(s′, a ~ π) − α log π(a|s′)
     proposal = learner.actor.propose(next_head, noise[1])
     next_q = partial(learner.critic.min_q, state.critics.target_params, stats.value_stretch, batch.next_observation)
@@ -82,6 +82,9 @@ def target_terms(
         log_ratio=distribution.log_prob(head, rows.action) - rows.log_mu,
         next_log_ratio=distribution.log_prob(next_head, rows.next_action) - rows.next_log_mu,
     )
+    if learner.config.smoothness:
+        cost = learner.cost_of_change(batch)
+        terms = terms._replace(reward=terms.reward - cost, denoised_reward=terms.denoised_reward - cost)
     inputs = ModelInputs(learner, stats, state, batch, noise)
     for name, model in learner.models.items():
         terms = terms._replace(**model.terms(state.models[name].target_params, inputs))
@@ -92,16 +95,16 @@ def update_actor(
     learner: Learner, stats: RunningStats, state: LearnerState, minibatch: Minibatch, rate: Array
 ) -> tuple[LearnerState, Metrics]:
     """The actor maximises min Q(s, a ~ π) + α · entropy, and α follows the target entropy."""
-    actor, batch = learner.actor, learner.encode(minibatch.rows, stats)
+    actor, batch = learner.actor, learner.encode(minibatch.rows, stats, minibatch.masks)
     # It reads the outputs before any stretch, so that the few states near a large reward do not drown the rest.
     q = partial(learner.critic.network.min_q, state.critics.params[: actor.n_actor_critics], batch.observation)
-    inputs = ActorInputs(state, batch, minibatch.noise[0], q, minibatch.rarity)
+    inputs = ActorInputs(state, batch, minibatch.noise[0], q, minibatch.rarity, minibatch.guide, stats.departure)
     (loss, entropy), gradient = jax.value_and_grad(actor.loss, has_aux=True)(state.actor.params, inputs)
     rate = rate * learner.config.actor_lr_scale
     state = state._replace(actor=state.actor.apply_gradients(gradient, rate))
     if state.log_alpha is None:
         return state, {"actor_loss": loss}
-    log_alpha = state.log_alpha.apply_gradients(entropy - actor.target_entropy, rate)
+    log_alpha = state.log_alpha.apply_gradients(entropy - actor.entropy_to_hold(inputs), rate)
     log_alpha = log_alpha._replace(params=log_alpha.params.clip(*_LOG_ALPHA_RANGE))
     return state._replace(log_alpha=log_alpha), {"actor_loss": loss, "alpha": state.alpha, "entropy": entropy}
 

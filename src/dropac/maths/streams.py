@@ -20,6 +20,7 @@ class Purpose(IntEnum):
     FITTED_Q = 11
     FITTED_BEHAVIOUR = 12
     BOOTSTRAP = 13
+    HINDSIGHT = 14
 
 
 def stream(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

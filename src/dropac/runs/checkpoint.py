@@ -18,8 +18,8 @@ from dropac.learner.state import LearnerState, RunningStats
 from dropac.learner.targets import CriticTarget
 from dropac.runs.folder import DamagedManifestError, Manifest, RunFolder
 from dropac.runs.recorder import Extent
+from dropac.training.exploration import Actor
 from dropac.training.loop import EngineMaker, Loop, LoopState, Pace
-from dropac.training.sources import Actor
 from dropac.training.statistics import Statistics
 
 

@@ -19,8 +19,8 @@ from dropac.inference.observations import ObservationLayout
 from dropac.inference.policy import Policy, load
 from dropac.maths.distributions import ClippedGaussian
 from dropac.maths.streams import Purpose, stream
+from dropac.training.exploration import uniform_actions
 from dropac.training.rollouts import Episodes, play
-from dropac.training.sources import uniform_actions
 
 if TYPE_CHECKING:
     from dropac.agents.agent import Agent
@@ -73,8 +73,8 @@ def record(policy: Policy | None, stepper: Stepper, episodes: int, seed: int, ex
     numbers, values, taken = [], [], []
     outcomes: list[Transition] = []
 
-    def act(shown: np.ndarray) -> np.ndarray:
-        numbers.append(shown[0])
+    def act(episodes: Episodes) -> np.ndarray:
+        numbers.append(stepper.values[0])
         values.append(read(stepper.observations[0]))
         if policy is None or rng.random() < explore:
             action = actions.from_unit(uniform_actions(actions, 1, rng)[0])

@@ -11,6 +11,7 @@ import optax
 
 from dropac.config import Config, Options
 from dropac.data.replay import Replay, RowLayout
+from dropac.envs.goals import why_no_goals
 from dropac.envs.source import EnvSource, stored_id
 from dropac.errors import InputError
 from dropac.inference.policy import Policy
@@ -27,7 +28,8 @@ from dropac.runs.sinks import Watcher, require_tensorboard, tensorboard
 from dropac.runs.summary import Summary, draw_curve, final_score, last_fifth
 from dropac.training.loop import EngineMaker, Loop, Record, Scorer
 from dropac.training.rollouts import Episodes, Score
-from dropac.training.sources import Collector, WarmupPolicy
+from dropac.training.safe_start import WarmupPolicy
+from dropac.training.sources import Collector
 
 if TYPE_CHECKING:
     from dropac.data.logs.log import Log
@@ -75,6 +77,8 @@ class Run:
         with envs.closed_on_error():
             spaces = start.spaces if start else envs.open().spaces
             config = Config.from_options(options, spaces.actions.discrete, actions=spaces.actions.size)
+            if config.hindsight is None and not config.late_rewards and why_no_goals(envs.open()) is None:
+                config = replace(config, hindsight=True)
             learner = Learner.of(config, RowLayout.of(spaces), objects.target, objects.schedule)
             run = cls(Loop(learner, spaces, Replay(learner.layout, []), None, objects.engine), envs, objects)
             if start is None:
@@ -189,7 +193,7 @@ class Run:
         first_update = self.loop.updates()
         with deferred_signals() as signals, self.envs.closed_on_error(), self._recording() as record:
             # Hardware must not stand reset while the update compiles.
-            self.loop.engine.compile(self.loop.stats)
+            self.loop.engine.compile(self.loop.stats, self.loop.replay)
             scorer = self._scorer(watched)
             with self._environments_in_use():
                 while (self.steps < goal or self.loop.evaluation_due) and not signals:
@@ -241,7 +245,7 @@ class Run:
     def _restore_collector(self, tree: dict[str, Any]) -> None:
         collector = self._start_collecting()
         # Restoring resets the environment, and hardware must not stand reset while the update compiles.
-        self.loop.engine.compile(self.loop.stats)
+        self.loop.engine.compile(self.loop.stats, self.loop.replay)
         if not collector.restore(tree):
             warnings.warn(
                 f"The environment's state cannot be restored, so step {self.steps + 1} starts a new episode. "
@@ -286,7 +290,7 @@ class Run:
                         self._keep_if_best(recorder, each)
                 if events:
                     events(records)
-                if recorder.checkpoint_due(self.steps):
+                if self.loop.source.may_pause and recorder.checkpoint_due(self.steps):
                     self._save()
 
             yield record

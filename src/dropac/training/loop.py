@@ -16,7 +16,6 @@ import optax
 
 from dropac.data.outliers import describe_reading, describe_reward
 from dropac.data.replay import Replay
-from dropac.data.spans import look_late
 from dropac.errors import TrainingError
 from dropac.inference.encoder import Encoder
 from dropac.inference.network import Params, as_params
@@ -26,8 +25,10 @@ from dropac.learner.denoising import NEIGHBOUR_ROWS, noise_between_neighbours
 from dropac.learner.engine import Engine, LocalEngine, block_updates
 from dropac.learner.learner import Learner
 from dropac.learner.state import LearnerState, state_from_tree, state_to_tree
+from dropac.training.advice import advice
+from dropac.training.exploration import Actor
 from dropac.training.rollouts import Score
-from dropac.training.sources import Actor, Collector, LogSource, Source
+from dropac.training.sources import Collector, LogSource, Source
 from dropac.training.statistics import Statistics
 
 Record = dict[str, Any]
@@ -37,7 +38,7 @@ Scorer = Callable[[Policy], Score | None]
 
 _DIVERGED = 1e4
 """Q has diverged at this multiple of the largest value that the rewards so far allow."""
-_ROWS_TO_JUDGE = 100_000
+_ROWS_TO_STACK = 50_000
 _NEIGHBOURS_EVERY = 32
 _WRITE_EVERY = 64
 """The most calls of `advance` whose rows wait outside the buffer."""
@@ -119,6 +120,7 @@ class Loop:
         self._unwritten_steps = 0
         self._divergence: TrainingError | None = None
         self._policy: Policy | None = None
+        self._was_masked = False
 
     def start_from_random(self) -> None:
         """Starts with a warm-up, because the untrained actor explores poorly."""
@@ -127,7 +129,12 @@ class Loop:
     def start_from_log(self, fingerprints: Any) -> None:
         """Takes the running statistics from the log in the buffer, whose episodes have these fingerprints."""
         self.seen = [fingerprints]
-        self.statistics.observe(self.learner.layout.unpack(self.replay.rows))
+        layout, count = self.learner.layout, len(self.replay.rows)
+        if layout.history:
+            for places in np.array_split(np.arange(count), math.ceil(count / _ROWS_TO_STACK)):
+                self.statistics.observe(layout.sampled.unpack(self._rows_at(places)))
+        else:
+            self.statistics.observe(layout.unpack(self.replay.rows))
         self.stats = self.statistics.current()
 
     def start_from_policy(self, policy: Policy) -> None:
@@ -137,6 +144,7 @@ class Loop:
         self.statistics.restore(policy.training["statistics"])
         self.stats = self.statistics.current()
         self.seen = policy.seen
+        self._was_masked = policy.masked
         self.state.actor, self.state.reward_model = self._acting_networks(self._finished)
 
     def collect_with(self, collector: Collector, env_id: str | None) -> None:
@@ -152,6 +160,7 @@ class Loop:
         if count != state.env_streams:
             self._add_streams(count)
         self.source = collector
+        self._write_rows()
         self.env_id = env_id
         self._policy = None
 
@@ -184,8 +193,14 @@ class Loop:
         state = self.state
         before = state.steps
         records = self._step_source()
+        if not self.source.may_pause:
+            return records
         while (state.blocks + 1) * self.block_updates <= state.pace.updates_at(state.steps) and self._has_rows():
             self._start_block()
+        if self.config.update_between_episodes:
+            self._finish_blocks()
+            state.actor, state.reward_model = self._acting_networks(self._finished)
+            before = state.steps - sum(record["length"] for record in records)
         if state.blocks and state.steps // self.config.log_every > before // self.config.log_every:
             records.append(self._train_record())
         return records
@@ -196,7 +211,8 @@ class Loop:
 
     @property
     def evaluation_due(self) -> bool:
-        return self.config.eval_every > 0 and self.state.steps // self.config.eval_every > self.state.evaluations
+        every = self.config.eval_every
+        return every > 0 and self.state.steps // every > self.state.evaluations and self.source.may_pause
 
     def evaluate(self, scorer: Scorer | None) -> list[Record]:
         """Makes the evaluation that is due, and returns its record if there was anything to score."""
@@ -229,6 +245,7 @@ class Loop:
                 reward_scale=float(self.stats.reward_scale),
                 value_offset=float(self.stats.value_offset),
                 value_stretch=float(self.stats.value_stretch),
+                masked=self._was_masked or self.replay.closed is not None,
                 steps=self.state.steps,
                 env_id=self.env_id,
                 seen=self.seen,
@@ -284,9 +301,10 @@ class Loop:
         state = self.state
         self.mid_update = True
         if state.blocks == 0:
-            self._warn_if_rewards_look_late()
+            for sentence in advice(self.learner, self.replay):
+                warnings.warn(sentence, stacklevel=1)
         self._observe_new_rows()
-        stats = self.statistics.current()
+        stats = self.statistics.current()._replace(departure=np.float32(self.source.departure or 0))
         self.engine.start(stats, self.replay, state.blocks)
         self._unfinished_blocks += 1
         self._finish_blocks(leaving=1)
@@ -294,43 +312,39 @@ class Loop:
         self.stats = stats
         state.blocks += 1
 
-    def _warn_if_rewards_look_late(self) -> None:
-        first_rows = self.replay.rows[: min(self.replay.sizes[0], _ROWS_TO_JUDGE)]
-        if not self.config.late_rewards and look_late(self.learner.layout.unpack(first_rows)):
-            warnings.warn(
-                "Rewards come only now and then, and in varying amounts. If each one is the total for the steps since "
-                "the last, --late-rewards (in Python, late_rewards=True) learns far better.",
-                stacklevel=1,
-            )
+    def _rows_at(self, places: np.ndarray) -> np.ndarray:
+        return self.learner.gather(self.replay, places)[0]
 
     def _observe_new_rows(self) -> None:
         """Measures the reward model's errors, and then adds the new rows to the running statistics."""
         state = self.state
         observed_before = state.observed_rows
-        new_rows = self.replay.since(observed_before)
+        new_rows = self.replay.positions_since(observed_before)
         state.observed_rows = list(self.replay.added)
         # The acting copy of the reward model is untrained until two blocks have started.
         if state.reward_model is not None and state.blocks > 1 and not self.config.late_rewards:
             self._score_reward_model(state.reward_model, self.source.rows_to_score(self.replay, new_rows, state.blocks))
         if not len(new_rows):
             return
-        readings, reward = self.statistics.observe(self.learner.layout.unpack(new_rows))
+        readings, reward = self.statistics.observe(self.learner.layout.sampled.unpack(self._rows_at(new_rows)))
         layout = self.spaces.observations
-        for outlier in readings:
-            name = layout.columns[outlier.column].name
-            value = outlier.value + (0 if layout.origin is None else layout.origin[outlier.column])
-            warnings.warn(describe_reading(name, value, self._place(outlier.row, observed_before)), stacklevel=1)
+        for row, value, column in readings:
+            # Further columns are the history, which holds the same readings again.
+            if column < len(layout.columns):
+                written = value + (0 if layout.origin is None else layout.origin[column])
+                place = self._place(row, observed_before)
+                warnings.warn(describe_reading(layout.columns[column].name, written, place), stacklevel=1)
         if reward is not None:
             fault = describe_reward(reward.value, self._place(reward.row, observed_before))
             warnings.warn(f"{fault} The mean reward stands in for it, unless another like it comes.", stacklevel=1)
 
     def _score_reward_model(self, reward_model: Params, rows: np.ndarray) -> None:
         if len(rows):
-            batch = self.learner.encode(rows, self.stats)
+            batch = self.learner.encode(self._rows_at(rows), self.stats)
             self.statistics.score(batch.raw.reward, self.learner.reward_model.predict(reward_model, batch, self.stats))
         may_denoise = self.stats.eta < 1 or math.isfinite(self.statistics.most_noise)
         if may_denoise and self.config.eta is None and self.state.blocks % _NEIGHBOURS_EVERY == 0:
-            recent = self.learner.encode(self.replay.newest(NEIGHBOUR_ROWS), self.stats)
+            recent = self.learner.encode(self._rows_at(self.replay.newest(NEIGHBOUR_ROWS)), self.stats)
             inputs = np.hstack([recent.observation, recent.action])
             self.statistics.most_noise = noise_between_neighbours(inputs, recent.raw.reward)
 
@@ -381,4 +395,5 @@ class Loop:
         means = {name: total / blocks for name, total in state.metric_sums.items()}
         state.metric_sums = {}
         record = {"kind": "train", "step": state.steps, "updates": state.blocks * self.block_updates}
-        return record | means | self.denoising()
+        departure = {} if self.source.departure is None else {"departure": self.source.departure}
+        return record | means | self.denoising() | departure

@@ -70,6 +70,11 @@ class Episodes:
         self.running = running
         return ended
 
+    @property
+    def is_first(self) -> list[bool]:
+        """Whether each environment shows an episode's first observation."""
+        return [episode.length == 0 for episode in self.running]
+
     def abandon(self) -> None:
         """Drops the episodes under way, so that the next step starts with a reset."""
         self.running = []
@@ -83,6 +88,7 @@ class Episodes:
             "observations": self.stepper.observations,
             "resetting": self.stepper.resetting if isinstance(self.stepper, VectorStepper) else None,
             "running": self.running,
+            "masks": self.stepper.masks,
         }
         try:
             tree_checksum(tree, "environment")
@@ -102,6 +108,7 @@ class Episodes:
         for env, state in zip(envs, tree["envs"], strict=True):
             snapshot.restore(env, state)
         self.stepper.show(tree["observations"])
+        self.stepper.masks = tree.get("masks")
         if isinstance(self.stepper, VectorStepper):
             self.stepper.resetting = tree["resetting"]
         self.running = [Episode(*episode) for episode in tree["running"]]
@@ -121,13 +128,13 @@ class Episodes:
 
 
 def play(
-    act: Callable[[np.ndarray], np.ndarray],
+    act: Callable[[Episodes], np.ndarray],
     stepper: Stepper,
     count: int,
     seed: int,
     watch: Callable[[Episodes], None] | None = None,
 ) -> list[Episode]:
-    """Plays `count` episodes. `act` maps values to actions, and `watch` is called after every step."""
+    """Plays `count` episodes. `act` gives an action for each environment, and `watch` is called after every step."""
     # Each environment plays its own share. Taking the first episodes to end would favour short ones.
     wanted = [len(range(index, count, stepper.count)) for index in range(stepper.count)]
     longest = _longest_episode(stepper)
@@ -136,7 +143,7 @@ def play(
     episodes = Episodes(stepper, "evaluation")
     episodes.begin(seed, steps)
     while any(wanted):
-        for index, episode in episodes.step(act(stepper.values), steps).items():
+        for index, episode in episodes.step(act(episodes), steps).items():
             if wanted[index]:
                 wanted[index] -= 1
                 played.append(episode)
@@ -163,10 +170,18 @@ def evaluate(
     stepper.serve(policy.spaces)
     rng = stream(seed, Purpose.PREDICTION) if stochastic else None
     policy = replace(policy, spaces=stepper.spaces)
+    memory = None
 
-    def act(values: np.ndarray) -> np.ndarray:
+    def act(episodes: Episodes) -> np.ndarray:
+        nonlocal memory
+        values, masks = stepper.values, stepper.masks
+        if policy.history:
+            actions, memory = policy.act_from(policy.history.seeing(memory, values, episodes.is_first), rng, masks)
+            return actions
         # One observation alone is quicker than a batch of one.
-        return policy.act(values, rng) if len(values) > 1 else policy.act(values[0], rng)[None]
+        return (
+            policy.act(values, rng, masks) if len(values) > 1 or masks is not None else policy.act(values[0], rng)[None]
+        )
 
     episodes = play(act, stepper, count, seed, watch)
     observed, clean, lengths = map(list, zip(*episodes, strict=True))

@@ -54,10 +54,10 @@ class RewardSearch:
             self.held = fresh
             self.steps_left = np.zeros(len(fresh))
         has_ended = self.steps_left <= 0
-        self.held = np.where(has_ended[:, None], fresh, self.held)
+        self.held = held = np.where(has_ended[:, None], fresh, self.held)
         lengths = np.exp(rng.uniform(*np.log(_HOLD_RANGE), len(fresh)))
         self.steps_left = np.where(has_ended, lengths, self.steps_left) - 1
-        return self.held
+        return held
 
     def _judge(self) -> None:
         steps = np.array(self.first_steps)

@@ -9,6 +9,7 @@ from dropac.config import Config
 from dropac.data.outliers import Outlier, ReadingFilter, RewardSizes
 from dropac.data.replay import Rows
 from dropac.inference.encoder import Encoder
+from dropac.inference.history import History
 from dropac.inference.spaces import Spaces
 from dropac.learner.denoising import HISTORY, adapted_eta, predicts_rewards, unexplained_share
 from dropac.learner.state import RunningStats
@@ -28,7 +29,10 @@ class Statistics:
     def __init__(self, config: Config, spaces: Spaces) -> None:
         self.config = config
         self.layout = spaces.observations
-        self.observations = Moments.empty(self.layout.size)
+        self.history = History.of(config, self.layout.categories, spaces.actions.size)
+        self.categories = self.history.stacked_categories or self.layout.categories
+        self._one_hot = Encoder.identity(self.categories)
+        self.observations = Moments.empty(len(self._one_hot.mean))
         self.rewards = Moments.empty()
         self.last_rewards: Moments | None = Moments.empty()
         """The rewards of steps that terminated. None for a run of format version 3 or below, which lacks them."""
@@ -41,12 +45,11 @@ class Statistics:
         """The latest limit from `noise_between_neighbours`."""
         self.model_has_signal = False
         """Whether the reward model has shown that it tells steps apart, or a termination has made its mean matter."""
-        self._one_hot = Encoder.identity(self.layout.categories)
 
     def observe(self, rows: Rows) -> tuple[list[Outlier], Outlier | None]:
         """Takes in new rows. Returns the wild readings and the wild reward that it has left out."""
         total = self.observations.total + len(rows.reward)
-        values, wild_readings = self.readings.tamed(rows.observation, self.layout.categories, total)
+        values, wild_readings = self.readings.tamed(rows.observation, self.categories, total)
         self.observations = self.observations.merged(self._one_hot.moments(values))
         self.model_has_signal |= bool(rows.terminated.any())
         counts, wild_reward = self.sizes.counted(rows.reward)
@@ -151,5 +154,5 @@ class Statistics:
 
     def _encoder(self) -> Encoder:
         if not self.config.normalise_observations:
-            return self.layout.unscaled_encoder()
-        return Encoder.standardising(self.observations.mean, self.observations.spread(), self.layout.categories)
+            return self.history.unscaled(self.layout.unscaled_encoder())
+        return Encoder.standardising(self.observations.mean, self.observations.spread(), self.categories)
