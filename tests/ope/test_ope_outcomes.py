@@ -49,6 +49,13 @@ def test_the_users_regressor_never_scores_a_row_that_it_saw():
         evaluate(log, "uniform", outcome_model="forest")
 
 
+def test_a_named_model_for_continuous_actions():
+    price = np.random.default_rng(0).uniform(0, 10, 500)
+    table = {"obs": np.zeros(500), "action": price, "reward": price * (8 - price), "action_prob": np.full(500, 0.1)}
+    result = evaluate(dropac.read_log(table, one_step=True), "constant:4", outcome_model="linear")
+    assert (result.q_model, result.value) == ("linear", pytest.approx(16, abs=0.1))
+
+
 def test_the_model_is_corrected_for_what_a_rule_knows():
     rng = np.random.default_rng(0)
     right, action = rng.integers(4, size=(2, 2000))

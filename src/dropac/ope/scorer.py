@@ -114,8 +114,9 @@ class Scorer:
     def _values(self, candidate: Candidate, decisions: Decisions, weights: Weights) -> Values:
         if candidate.q_function is not None:
             return given_values(self.log, decisions, candidate.q_function)
-        counting_will_do = self.outcome_model == "auto" and self.table is not None and self.table.is_well_filled
-        if weights.horizon > 1 or counting_will_do:
+        # Trees flatten a peak over continuous actions, which hardly shows in their error but biases a policy's value.
+        needs_no_blend = not self.log.discrete or (self.table is not None and self.table.is_well_filled)
+        if weights.horizon > 1 or (self.outcome_model == "auto" and needs_no_blend):
             return cross_fitted_values(self.log, self.table, decisions, self.gamma, self.options)
         return corrected_values(self.outcomes, decisions, weights)
 
