@@ -49,7 +49,58 @@ class Servo(gym.Env):
         return np.float32([self.goal - load, motor, load])
 
 
-def servo_controller(frames):
-    """A PD controller. It reads the last three or more observations, oldest first."""
-    error, motor_change = frames[-1, 0], frames[-1, 1] - frames[-3, 1]
-    return np.float32([np.clip(26 * error - 200 * motor_change, -VOLTS, VOLTS)])
+class ServoController:
+    """A PD controller, which takes the motor's speed from its angle two steps before."""
+
+    def predict(self, observation, state=None, deterministic=True):
+        error, angle, _ = observation
+        earlier = state or (angle, angle)
+        return np.float32([np.clip(26 * error - 200 * (angle - earlier[0]), -VOLTS, VOLTS)]), (earlier[1], angle)
+
+
+class Reactor(gym.Wrapper):
+    """PC-Gym's stirred tank (Bloor et al. 2024). The coolant's temperature makes a concentration follow three steps."""
+
+    def __init__(self):
+        from pcgym import make_env
+
+        bounds = {"low": np.array([0.7, 300, 0.8]), "high": np.array([1, 350, 0.9])}
+        settings = {"model": "cstr", "N": 60, "tsim": 26, "x0": np.array([0.8, 330, 0.8]), "o_space": bounds}
+        settings |= {"SP": {"Ca": np.repeat([0.85, 0.9, 0.87], 20).tolist()}, "r_scale": {"Ca": 1e3}}
+        settings |= {"a_space": {"low": np.array([295]), "high": np.array([302])}, "normalise_a": True}
+        super().__init__(make_env(settings | {"normalise_o": True, "noise": True, "noise_percentage": 0.001}))
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            # PC-Gym draws its noise from NumPy's global generator.
+            np.random.seed(seed)
+        return self.env.reset()
+
+
+class ReactorController:
+    """A PI controller with its integral clipped. Its gains are the best of eight pairs."""
+
+    def predict(self, observation, state=None, deterministic=True):
+        error = 0.15 * observation[0] - 0.05 * observation[2]
+        integral = np.clip((state or 0) + 8 * error, -1, 1)
+        return np.float32([np.clip(integral + 30 * error, -1, 1)]), integral
+
+
+def cheetah_without_speeds():
+    positions = gym.spaces.Box(-np.inf, np.inf, (8,), np.float64)
+    return gym.wrappers.TransformObservation(gym.make("HalfCheetah-v5"), lambda seen: seen[:8], positions)
+
+
+class LateCheetah(gym.Wrapper):
+    """HalfCheetah, with actions that take effect four steps late."""
+
+    def __init__(self):
+        super().__init__(gym.make("HalfCheetah-v5"))
+
+    def reset(self, *, seed=None, options=None):
+        self.pending = [np.zeros(6)] * 4
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action):
+        self.pending.append(action)
+        return self.env.step(self.pending.pop(0))

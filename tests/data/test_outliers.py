@@ -1,0 +1,110 @@
+import warnings
+
+import numpy as np
+import pytest
+from probes import SMALL, TINY, Probe, same_weights
+
+import dropac
+from dropac.data.logs.rows import faulty_rewards
+from dropac.data.outliers import ReadingFilter, RewardSizes
+from dropac.maths.stretch import slope_at, stretched
+
+GRID = np.random.default_rng(0).uniform(-1, 1, (100, 3))
+
+
+def aiming(reward_fault=lambda env: 0.0, reading_fault=lambda env: 0.0):
+    """The best action is half the first feature."""
+    return Probe(
+        lambda env: reward_fault(env) - float(env.action[0] - np.clip(env.observation[0], -1, 1) / 2) ** 2,
+        lambda env: (env.np_random.uniform(-1, 1, 3) + [reading_fault(env), 0, 0]).astype(np.float32),
+        length=7,
+        ends=True,
+    )
+
+
+def aiming_error(agent):
+    return np.abs(agent.predict(GRID)[0][:, 0] - GRID[:, 0] / 2).mean()
+
+
+def test_marks_stay_out_of_the_statistics_and_are_reported_once():
+    readings, values = ReadingFilter(), np.random.default_rng(0).uniform(0, 5, (3000, 2))
+    values[7::50, 1] = -9999
+    tamed, found = zip(*(readings.tamed(part, (0, 0), 3000) for part in np.split(values, 3)), strict=True)
+    assert found == ([(7, -9999, 1)], [], [])
+    assert np.min(tamed) >= 0 and (np.concatenate(tamed) != values).sum() == 60
+
+
+@pytest.mark.parametrize(
+    "column", [1.01 ** np.arange(2000), np.arange(2000) % 40 == 0, np.arange(2000) + 1e6 * (np.arange(2000) > 1500)]
+)
+def test_growth_a_rare_flag_and_a_lasting_jump_are_real(column):
+    readings = ReadingFilter()
+    for part in np.split(column.astype(float)[:, None], 20):
+        tamed, _ = readings.tamed(part, (0,), 2000)
+    assert np.array_equal(tamed, part)
+
+
+def test_a_wild_reward_counts_once_it_recurs():
+    sizes, usual = RewardSizes(), np.linspace(-1, 1, 50)
+    sizes.counted(usual)
+    counts, wild = sizes.counted(np.append(usual, -1e6))
+    assert wild[:2] == (50, -1e6) and counts.sum() == 50 and sizes.limit < 1e6
+    assert sizes.counted(usual)[1] is None and sizes.limit < 1e6
+    counts, wild = sizes.counted(np.append(usual, -3e5))
+    assert wild is None and counts.all() and sizes.limit == np.inf
+
+
+def test_the_stretch_is_the_identity_at_0_and_has_the_stated_slope():
+    outputs = np.linspace(-20, 20, 9)
+    assert np.array_equal(stretched(outputs, 0.0), outputs) and stretched(np.float32(2), 0.0).dtype == np.float32
+    slopes = (stretched(outputs + 1e-6, 0.2) - stretched(outputs, 0.2)) / 1e-6
+    np.testing.assert_allclose(slope_at(stretched(outputs, 0.2), 0.2), slopes, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"reward_fault": lambda env: -1e6 * (env.steps == 300)}, "The reward at step 300 is -1e"),
+        ({"reading_fault": lambda env: 1e6 * (env.steps == 300)}, "obs_0 is 1e.06 at step 301"),
+    ],
+)
+def test_one_wild_value_is_named_and_does_not_stop_learning(fault, message):
+    with pytest.warns(UserWarning, match=message):
+        assert aiming_error(dropac.SAC(aiming(**fault), gamma=0.5, **SMALL).learn(2500)) < 0.1
+
+
+def test_a_rare_fine_counts_at_its_mean_and_leaves_other_values_precise(tmp_path):
+    env = aiming(lambda env: -1000.0 * (env.observation[1] > 0.8 and env.np_random.random() < 0.5))
+    policy = dropac.load(dropac.SAC(env, gamma=0.0, eta=1.0, **SMALL).learn(5000).save(tmp_path / "policy"))
+    safe = GRID[GRID[:, 1] < 0.3]
+    assert np.abs(policy.q_value(safe, safe[:, :1] / 2)).mean() < 1
+    fined = GRID * [1, 0, 1] + [0, 0.9, 0]
+    assert policy.q_value(fined, fined[:, :1] / 2).mean() == pytest.approx(-500, rel=0.35)
+
+
+def test_a_run_resumes_exactly_past_wild_values(tmp_path):
+    def env():
+        probe = aiming(
+            lambda env: -1e6 * (env.steps == 90) - 500 * (env.steps % 60 == 0), lambda env: 1e5 * (env.steps == 95)
+        )
+        probe.checkpoint_state = lambda: {name: vars(probe)[name] for name in ("steps", "age", "observation")}
+        probe.restore_checkpoint_state = vars(probe).update
+        return probe
+
+    with warnings.catch_warnings(action="ignore"):
+        dropac.SAC(env(), out=tmp_path, **TINY).learn(150)
+        assert same_weights(dropac.resume(tmp_path, env=env()).learn(150), dropac.SAC(env(), **TINY).learn(300))
+
+
+def test_a_log_names_its_marks_by_row_and_keeps_a_fine_that_ends_an_episode():
+    rewards, readings = np.random.default_rng(0).normal(size=(2, 400))
+    rewards[[12, 33, 99]] = -9999
+    readings[20] = -9999
+    columns = {"obs_level": readings, "action": np.arange(400) % 2, "terminated": np.arange(400) % 10 == 9}
+    log = dropac.read_log(columns | {"reward": rewards, "action_prob": np.full(400, 0.5)})
+    assert np.flatnonzero(faulty_rewards(log)[0]).tolist() == [12, 33]
+    with pytest.warns(UserWarning) as caught:
+        agent = dropac.EnergyAC.from_log(log, holdout=0)
+    messages = " ".join(str(each.message) for each in caught)
+    assert "-9999 in 2 rows, first in data row 13" in messages and "level is -9999 in data row 21" in messages
+    assert 1 / agent.policy.encoder.inverse_spread[0] == pytest.approx(1, abs=0.2)
