@@ -1,5 +1,6 @@
 import warnings
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from probes import SMALL, TINY, Probe, same_weights
@@ -16,7 +17,7 @@ def aiming(reward_fault=lambda env: 0.0, reading_fault=lambda env: 0.0):
     """The best action is half the first feature."""
     return Probe(
         lambda env: reward_fault(env) - float(env.action[0] - np.clip(env.observation[0], -1, 1) / 2) ** 2,
-        lambda env: (env.np_random.uniform(-1, 1, 3) + [reading_fault(env), 0, 0]).astype(np.float32),
+        lambda env: np.float32(env.np_random.uniform(-1, 1, 3) + np.eye(3)[0] * reading_fault(env)),
         length=7,
         ends=True,
     )
@@ -82,18 +83,28 @@ def test_a_rare_fine_counts_at_its_mean_and_leaves_other_values_precise(tmp_path
     assert policy.q_value(fined, fined[:, :1] / 2).mean() == pytest.approx(-500, rel=0.35)
 
 
-def test_a_run_resumes_exactly_past_wild_values(tmp_path):
-    def env():
-        probe = aiming(
-            lambda env: -1e6 * (env.steps == 90) - 500 * (env.steps % 60 == 0), lambda env: 1e5 * (env.steps == 95)
-        )
-        probe.checkpoint_state = lambda: {name: vars(probe)[name] for name in ("steps", "age", "observation")}
-        probe.restore_checkpoint_state = vars(probe).update
-        return probe
+class Faulty(gym.Wrapper):
+    def __init__(self):
+        super().__init__(gym.make("Pendulum-v1"))
+        self.steps = 0
 
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        self.steps += 1
+        reward -= 1e8 * (self.steps == 90) + 2000 * (self.steps % 60 == 0)
+        return observation + 1e5 * (self.steps in (95, 195)), reward, *rest
+
+    def checkpoint_state(self):
+        return self.steps
+
+    def restore_checkpoint_state(self, state):
+        self.steps = state
+
+
+def test_a_run_resumes_exactly_past_wild_values(tmp_path):
     with warnings.catch_warnings(action="ignore"):
-        dropac.SAC(env(), out=tmp_path, **TINY).learn(150)
-        assert same_weights(dropac.resume(tmp_path, env=env()).learn(150), dropac.SAC(env(), **TINY).learn(300))
+        dropac.SAC(Faulty(), out=tmp_path, **TINY).learn(150)
+        assert same_weights(dropac.resume(tmp_path, env=Faulty()).learn(150), dropac.SAC(Faulty(), **TINY).learn(300))
 
 
 def test_a_log_names_its_marks_by_row_and_keeps_a_fine_that_ends_an_episode():
