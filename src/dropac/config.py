@@ -194,7 +194,7 @@ class Config(
             raise InputError(f"A resumed run keeps its {name}. To change it, load the policy into a new run.")
         return replace(self, **allowed, given=self.given | allowed)
 
-    def reloaded_with(self, changes: Options, discrete: bool = False) -> dict[str, Any]:
+    def reloaded_with(self, changes: Options, discrete: bool = False, from_log: bool = False) -> dict[str, Any]:
         """Returns the options of a new run that starts from a policy with this config.
 
         A new target or preset brings its defaults, except where the user chose a value, then or now.
@@ -206,8 +206,14 @@ class Config(
         # The saved reward model keeps its inputs, whatever the new target's default is.
         moved = [name for name in SETTINGS if after[name] != before[name] and name != "reward_inputs"]
         reset = [name for name, setting in SETTINGS.items() if not setting.inherited]
+        if from_log:
+            # A log needs its steadier defaults and its constraint, as far as the saved networks allow.
+            online, after = after, _resolved({"algo": self.algo} | given, discrete, from_log)
+            moved += [
+                name for name, each in SETTINGS.items() if after[name] != online[name] and each.change_on != "never"
+            ]
         config = replace(self, **{name: after[name] for name in (*moved, *reset)} | changes, given=given)
-        config.require_applicable(changes, discrete)
+        config.require_applicable(changes, discrete, from_log)
         self._require_same_networks(config, changes)
         return config.values() | {"given": config.given}
 

@@ -1,6 +1,7 @@
 """The Python agents: their keywords, seeds, callbacks and loading."""
 
 import inspect
+import json
 import pydoc
 
 import gymnasium as gym
@@ -176,3 +177,21 @@ def test_editors_know_every_keyword_and_help_describes_it():
     for function in (agent.from_log, agent.load, agent.learn, agent.evaluate, agent.predict, dropac.resume):
         arguments = inspect.signature(function).parameters.keys() - {"self"}
         assert [name for name in arguments if name not in function.__doc__.partition("Args:")[2]] == []
+
+
+def test_outcomes_stand_beside_the_score(tmp_path):
+    class EveryOther(Probe):
+        """Every second episode succeeds at its first step. The others say nothing, and reach their limit."""
+
+        def step(self, action):
+            observation, reward, _, truncated, _ = super().step(action)
+            succeeds = self.resets % 2 == 0
+            return observation, reward, succeeds, truncated, {"success": 1.0} if succeeds else {}
+
+    records = []
+    agent = dropac.SAC(EveryOther, out=tmp_path, eval_every=120, **TINY).learn(120, records.append)
+    assert [(each["ended_early"], each["success"]) for each in records[:2]] == [(False, None), (True, True)]
+    summary = json.loads((tmp_path / "seed-0/summary.json").read_text())
+    for figures, prefix in ((agent.evaluate(4), ""), (summary, ""), (summary, "training_")):
+        assert [figures[prefix + name] for name in ("success_rate", "mean_length", "ended_early_rate")] == [0.5, 3, 0.5]
+    assert dropac.SAC(Probe, **TINY).evaluate(1)["success_rate"] is None

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import gymnasium as gym
@@ -11,11 +12,13 @@ import pytest
 import torch
 from gymnasium import spaces
 from probes import TINY, Probe, counting, same_weights, stored_rows
+from rigs import Reach
 from stable_baselines3.common import callbacks, logger, noise
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor, load_results
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
+from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 from stable_baselines3.sac import MlpPolicy
 
 import dropac
@@ -245,3 +248,15 @@ def test_dropac_itself_imports_neither_stable_baselines3_nor_torch():
         "dropac.SAC('MlpPolicy', 'Pendulum-v1', verbose=1, n_steps=2).save_replay_buffer('buffer')"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_her_replay_buffer_means_hindsight():
+    def model(env=Reach, **kwargs):
+        return dropac.SAC("MultiInputPolicy", env, replay_buffer_class=HerReplayBuffer, replay_buffer_kwargs=kwargs)
+
+    with warnings.catch_warnings(action="error"):
+        assert model(n_sampled_goal=4, goal_selection_strategy=GoalSelectionStrategy.FUTURE).config.given["hindsight"]
+    with pytest.warns(UserWarning, match="goal_selection_strategy=future, not final"):
+        model(goal_selection_strategy="final", copy_info_dict=True)
+    with pytest.raises(dropac.DropacError, match="achieved_goal"):
+        model("Pendulum-v1")

@@ -189,3 +189,12 @@ def test_a_run_that_fails_at_once_leaves_its_folder_free(cli):
     assert "step 1," in cli.error("train probes:breaking --env-kwargs at=1 --out run")
     cli("train Pendulum --steps 10 --out run")
     assert "Mean return" in cli("evaluate run --episodes 1")
+
+
+def test_hindsight_and_updates_between_episodes_are_plain_switches(cli):
+    cases = {"": (True, False), "--no-hindsight": (False, False), "--hindsight --update-between-episodes": (True, True)}
+    for number, (flags, expected) in enumerate(cases.items()):
+        cli(f"train rigs:Reach {flags} --steps 85 --eval-episodes 0 --out {number} {TINY_FLAGS}")
+        config = dropac.load(str(number)).config
+        assert (config.hindsight, config.update_between_episodes) == expected
+    assert "with hindsight" in cli.error("diagnose 0")

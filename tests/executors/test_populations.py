@@ -2,6 +2,7 @@
 
 import os
 import signal
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -63,6 +64,20 @@ def test_members_resume_alone_and_together_and_one_fault_stays_its_own(tmp_path)
     with dropac.resume(short.folder.path) as agent:
         agent.learn(150)
     assert distance(short, whole) < 5e-4
+
+
+def test_runs_whose_rows_the_device_cannot_gather_join_no_population(tmp_path):
+    cases = [{"history": 2}, {"action_delay": 1}, {"smoothness": 1.0}, {"update_between_episodes": True}]
+    cases += [{"env": "rigs:Doors"}, {"env": "rigs:Reach"}, {}, {"env": "rigs:Reach", "hindsight": False}, {}]
+    jobs = [job(tmp_path / str(number), **case) for number, case in enumerate(cases)]
+    jobs[6] = replace(jobs[6], objects=jobs[6].objects._replace(warmup_policy="rigs:damper"))
+    assert [member.job for member in find_members(jobs, range(len(jobs)))] == [7, 8]
+
+
+def test_a_member_whose_masks_show_late_goes_on_alone(tmp_path):
+    late = job(tmp_path, "rigs:Doors", steps=150, env_kwargs={"masks_at_reset": False})
+    assert len(find_members([late], [0])) == 1
+    assert as_populations([late])[0]["steps"] == 150 and dropac.load(late.folder.path).masked
 
 
 def test_a_signal_saves_every_member_and_later_waves_wait(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from probes import TINY, Probe
 from dropac.config import Config
 from dropac.runs.folder import Manifest, RunFolder
 from dropac.runs.jobs import Job
-from dropac.runs.run import UserObjects
+from dropac.runs.starting import UserObjects
 
 
 def job(path, env="Pendulum-v1", steps=400, **options):

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -15,15 +14,15 @@ from numpy.typing import ArrayLike
 from dropac.agents import callbacks, keywords
 from dropac.agents.buffer import ReplayBuffer
 from dropac.agents.callbacks import Callback, StableBaselinesCallback
+from dropac.agents.compatible import CompatibleModel
 from dropac.agents.keywords import FilePath, Keywords
-from dropac.agents.reporting import AnyLogger, Display, Reporter
+from dropac.agents.reporting import Display, Reporter
 from dropac.checks import Count, Whole, checked
 from dropac.config import Config, Options
 from dropac.data.replay import Replay, RowLayout
 from dropac.envs import wrappers
 from dropac.envs.source import EnvSource, is_instance, stored_id
-from dropac.envs.stepping import Observation, Stepper
-from dropac.envs.wrappers import AnyEnv
+from dropac.envs.stepping import Observation
 from dropac.errors import InputError
 from dropac.inference.policy import Policy, load
 from dropac.runs import one_step
@@ -32,7 +31,7 @@ from dropac.runs.environments import Environments
 from dropac.runs.folder import RunFolder
 from dropac.runs.run import Run
 from dropac.runs.sinks import Watcher, require_tensorboard
-from dropac.settings import SETTINGS, Algo, describe_settings
+from dropac.settings import Algo, describe_settings
 from dropac.training.rollouts import Score
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ if TYPE_CHECKING:
     from dropac.data.logs.read import LogSource
 
 
-class Agent:
+class Agent(CompatibleModel):
     """Learns a policy in an environment or from a log. Write `SAC(env)`, or `SAC("MlpPolicy", env)`.
 
     Args:
@@ -119,8 +118,6 @@ class Agent:
         agent = cls.__new__(cls)
         agent._set_up({**(custom_objects or {}), **options}, env, saved)
         agent._arguments.refuse_warmup_policy("a loaded agent")
-        if agent.config.initial_alpha != saved.config.initial_alpha:
-            raise InputError("A loaded agent keeps the entropy weight that it has learned. Leave initial_alpha out.")
         agent._saved = replace(saved, config=agent.config)
         if env is not None:
             agent._start()
@@ -189,11 +186,12 @@ class Agent:
         deterministic: bool = True,
         action_masks: ArrayLike | None = None,
     ) -> tuple[np.ndarray, Any]:
-        """Returns the action for one observation, or the actions for a batch, and `state` unchanged.
+        """Returns the action for one observation, or the actions for a batch, and the state for the next call.
 
         Args:
             observation: As the environment gives it, or a batch of them.
-            state, episode_start: Not used. Stable-Baselines3's helpers pass them.
+            state: With a history: the state that the last call returned, or None at an episode's start.
+            episode_start: Whether each observation is an episode's first, at which its state is wiped.
             deterministic: False samples the action, as exploration does.
             action_masks: Whether each discrete action is open, in the order of `policy.actions`.
         """
@@ -201,12 +199,12 @@ class Agent:
         policy = self._saved or self._current_policy()
         return policy.predict(observation, state, episode_start, deterministic, action_masks)
 
-    def q_value(self, observation: Observation, action: ArrayLike) -> np.ndarray | float:
+    def q_value(self, observation: Observation, action: ArrayLike, state: Any = None) -> np.ndarray | float:
         """Returns the critics' value of `action` at `observation`, or of a batch of each, in the reward's own units.
 
-        SAC's value includes its entropy bonus.
+        SAC's value includes its entropy bonus. With a history, `state` is as for `predict`.
         """
-        return self._current_policy().q_value(observation, action)
+        return self._current_policy().q_value(observation, action, state)
 
     def evaluate(self, episodes: int = 10, seed: int = 0, stochastic: bool = False) -> Score:
         """Plays the policy, and returns the fields of `dropac evaluate --json`: `mean`, `interval`, `returns` and more.
@@ -257,30 +255,6 @@ class Agent:
             wrappers.require_statistics(env)
         self._run.switch_to(env)
 
-    def get_env(self) -> AnyEnv | None:
-        """Returns the training environment, or None while none is open.
-
-        An agent that is used as Stable-Baselines3's are (made with a policy's name or by `load`, or given one of its
-        callbacks) returns a `VecEnv` around plain environments. Any other returns the environment as it was given,
-        or the first of `n_envs`.
-        """
-        stepper = self._stepper
-        if stepper is None:
-            return None
-        return stepper.vec_env if self._gives_vec_env else stepper.envs[0]
-
-    def get_vec_normalize_env(self) -> AnyEnv | None:
-        """Returns Stable-Baselines3's `VecNormalize` around the training environment, or None."""
-        return self._stepper and wrappers.find_vec_normalize(self._stepper.envs[0])
-
-    def set_logger(self, logger: AnyLogger) -> None:
-        """Sends the summaries, the learner's metrics and what callbacks record to Stable-Baselines3's `logger`."""
-        self._reporter.logger = logger
-
-    def dump_logs(self) -> None:
-        """Sends a summary of the recent episodes to the logger's outputs now."""
-        self._reporter.dump(self.num_timesteps)
-
     def close(self) -> None:
         """Closes the environments that the agent made. An instance that it was given stays open."""
         if self._run is not None:
@@ -302,11 +276,6 @@ class Agent:
         return policy if policy.steps == self.num_timesteps else replace(policy, steps=self.num_timesteps)
 
     @property
-    def num_timesteps(self) -> int:
-        """The steps taken so far. After `load`, those of the saved policy, until `learn` restarts the count."""
-        return self._reporter.step_offset + (self._run.steps if self._run else 0)
-
-    @property
     def denoising(self) -> dict[str, float | None]:
         """`eta`, and the share of the reward's variance that is `unexplained` by the reward model."""
         return (self._run or self._start()).loop.denoising()
@@ -322,45 +291,11 @@ class Agent:
             Replay(RowLayout.of(policy.spaces, policy.config.late_rewards), []), []
         )
 
-    @property
-    def env(self) -> AnyEnv | None:
-        """The result of `get_env()`."""
-        return self.get_env()
-
-    @property
-    def logger(self) -> AnyLogger:
-        """What Stable-Baselines3's callbacks record their values with."""
-        return self._reporter.logger
-
-    @property
-    def ep_info_buffer(self) -> deque[dict[str, float]]:
-        """The return `r` and the length `l` of each recent training episode."""
-        return self._reporter.episode_infos
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    # Hidden from type checkers, which would otherwise accept any attribute.
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> object:
-            if name == "n_envs" and self._stepper:
-                return self._stepper.count
-            if name in SETTINGS:
-                return getattr(self.config, name)
-            if name in ("observation_space", "action_space") and self._stepper:
-                return getattr(self._stepper, name)
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
-        def __setattr__(self, name: str, value: object) -> None:
-            if name in Keywords.__optional_keys__ - {"verbose", "tensorboard_log"}:
-                raise InputError(
-                    f"Setting agent.{name} would have no effect. Save the agent, and load it with {name}=."
-                )
-            super().__setattr__(name, value)
 
     def _set_up(self, options: Mapping[str, Any], env: EnvSource, saved: Policy | None = None) -> None:
         """Does the part of construction that every way of making an agent shares."""
@@ -369,7 +304,7 @@ class Agent:
         self.tensorboard_log = self._arguments.tensorboard_log
         if self.tensorboard_log is not None:
             require_tensorboard()
-        self._run: Run | None = None
+        self._run = None
         self._saved = saved
         """The policy that `load` read, until the first `learn`; or one that stopped by itself."""
         self._log = None
@@ -377,10 +312,6 @@ class Agent:
         self._gives_vec_env = saved is not None
         self._reporter = Reporter(self._arguments.stats_window_size)
         self._reporter.step_offset = saved.steps if saved else 0
-
-    @property
-    def _stepper(self) -> Stepper | None:
-        return self._run.envs.stepper if self._run else None
 
     def _current_policy(self) -> Policy:
         if self._run is None and self._saved is not None:

@@ -4,6 +4,7 @@ import inspect
 import os
 import random
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,7 +21,8 @@ from dropac.envs.source import EnvSource, is_instance, stored_id
 from dropac.errors import InputError
 from dropac.inference.policy import Policy
 from dropac.learner.targets import CriticTarget
-from dropac.runs.run import Run, UserObjects, require_networks
+from dropac.runs.run import Run
+from dropac.runs.starting import UserObjects, options_after, require_networks
 from dropac.settings import Algo, Device, Settings, TargetName
 from dropac.training.loop import Loop
 
@@ -39,7 +41,7 @@ class Keywords(Settings, total=False):
     seed: Seeds every random stream. Without one, a seed is drawn, and `agent.config.seed` tells it.
     out: A folder for the run's metrics, checkpoints and policies. Without one, nothing is written.
     eval_env: Where to evaluate. Without it, an id or a function is made a second time. An instance never is.
-    warmup_policy: A function from an observation to an action, which replaces the random warm-up actions.
+    warmup_policy: A controller to start from: a function from an observation to an action, or an object with `predict`.
     target: Besides a name, a `dropac.targets.CriticTarget` of your own.
     learning_rate: Besides a number, an Optax schedule, which counts updates, or a function of the share of
         `learn` that is left, as in Stable-Baselines3.
@@ -51,6 +53,7 @@ class Keywords(Settings, total=False):
     ent_coef: "auto", or for example "auto_0.1" for `initial_alpha`.
     target_update_interval: Divides `tau`.
     policy_kwargs: `net_arch` for `hidden`, and `n_critics`.
+    replay_buffer_class, replay_buffer_kwargs: `HerReplayBuffer`, for `hindsight`.
     stats_window_size: The number of recent episodes that a summary averages.
 
     Every setting below is a keyword too.
@@ -63,7 +66,7 @@ class Keywords(Settings, total=False):
     device: Device
     out: FilePath | None
     eval_env: EnvSource | None
-    warmup_policy: Callable[[Any], Any] | None
+    warmup_policy: Any
     verbose: int
     tensorboard_log: FilePath | None
     # Stable-Baselines3's names, which are translated.
@@ -74,6 +77,8 @@ class Keywords(Settings, total=False):
     ent_coef: str
     target_update_interval: int
     policy_kwargs: Mapping[str, Any] | None
+    replay_buffer_class: type | None
+    replay_buffer_kwargs: Mapping[str, Any] | None
     stats_window_size: int
 
 
@@ -109,12 +114,7 @@ class Arguments:
 
     def options(self, saved: Policy | None) -> Options:
         """Returns the settings of a new run: the user's, on top of those of the policy `saved`."""
-        if saved is None:
-            return self.settings
-        changes = self.settings
-        if self.objects.env is not None:
-            changes = {"env_kwargs": saved.env_kwargs_for(self.objects.env), "n_envs": 1, "noise": None} | changes
-        return saved.config.reloaded_with(changes, saved.spaces.actions.discrete)
+        return self.settings if saved is None else options_after(saved, self.settings, self.objects.env)
 
     def new_run(self, saved: Policy | None, log: "Log | None") -> Run:
         """Starts a run on `log`, or else in the environment, from the policy `saved` if there is one."""
@@ -169,6 +169,9 @@ _ACCEPTED_POLICY_KWARGS = {
 }
 """Entries of `policy_kwargs` at the value, or the name of the class, that matches what dropac does."""
 _POLICY_NAMES = ("MlpPolicy", "MultiInputPolicy", "SACPolicy", "TD3Policy", "DQNPolicy")
+_HINDSIGHT_KWARGS = {"n_sampled_goal": "4", "goal_selection_strategy": "future"}
+"""The arguments of `HerReplayBuffer` that say how it relabels, with the values that match what dropac does."""
+_NEEDLESS_HINDSIGHT_KWARGS = {"copy_info_dict", "handle_timeout_termination", "online_sampling", "max_episode_length"}
 _SCHEDULE_POINTS = 1001
 
 
@@ -193,7 +196,7 @@ def split_policy_and_env(arguments: Sequence[object]) -> tuple[bool, EnvSource]:
 
 def sort_keywords(keywords: Mapping[str, Any], algo: Algo, env: EnvSource | None) -> Arguments:
     """Returns the keywords of an agent for `algo` in `env`, with Stable-Baselines3's turned into settings."""
-    values = _without_defaults(keywords)
+    values = _without_defaults(_with_hindsight(keywords))
     if values.setdefault("algo", algo) != algo:
         raise InputError("The agent's class chooses the algorithm. Leave algo= out.")
     rollout = _translate_update_ratio(values, env)
@@ -227,6 +230,25 @@ def update_schedule(schedule: ProgressSchedule, loop: Loop, goal: int, step_offs
     return lambda count: jnp.interp(count, updates, rates)
 
 
+def _with_hindsight(keywords: Mapping[str, Any]) -> _Values:
+    """Returns the keywords with `hindsight` in place of Stable-Baselines3's `HerReplayBuffer`."""
+    values = dict(keywords)
+    if getattr(values.get("replay_buffer_class"), "__name__", None) != "HerReplayBuffer":
+        return values
+    del values["replay_buffer_class"]
+    _set(values, "hindsight", True, "HerReplayBuffer")
+    given = values.pop("replay_buffer_kwargs", None) or {}
+    for name in sorted(given.keys() - _NEEDLESS_HINDSIGHT_KWARGS):
+        if name not in _HINDSIGHT_KWARGS:
+            raise InputError(f"replay_buffer_kwargs[{name!r}] has no equivalent. Leave it out.")
+        # The strategy may be a member of an enumeration.
+        if str(getattr(given[name], "name", given[name])).lower() != _HINDSIGHT_KWARGS[name]:
+            warnings.warn(
+                f"dropac relabels goals as with {name}={_HINDSIGHT_KWARGS[name]}, not {given[name]}.", stacklevel=5
+            )
+    return values
+
+
 def _without_defaults(keywords: Mapping[str, Any]) -> _Values:
     """Drops what only spells out a default. Refuses Stable-Baselines3's keywords that have no equivalent."""
     values = dict(keywords)
@@ -251,14 +273,11 @@ def _take_folder(values: _Values, name: str) -> Path | None:
 
 def _take_objects(values: _Values, env: EnvSource, schedule: optax.Schedule | None) -> UserObjects:
     """Moves the user's Python objects out of the settings, which must fit in a file."""
-    warmup_policy = values.pop("warmup_policy", None)
-    if not (warmup_policy is None or callable(warmup_policy) or hasattr(warmup_policy, "predict")):
-        raise InputError("warmup_policy must be a function from one observation to one action, or have predict.")
     target = None
     if isinstance(values.get("target"), CriticTarget):
         target = values["target"]
         values["target"] = "custom"
-    return UserObjects(env, values.pop("eval_env", None), target, schedule, warmup_policy)
+    return UserObjects(env, values.pop("eval_env", None), target, schedule, values.pop("warmup_policy", None))
 
 
 def _take_schedules(values: _Values) -> tuple[optax.Schedule | None, ProgressSchedule | None]:

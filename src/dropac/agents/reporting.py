@@ -203,11 +203,11 @@ class Reporter:
         for info in last_infos(records, run).values():
             self._episodes += 1
             self.episode_infos.append(info["episode"])
-            if info.get("is_success") is not None:
-                self._successes.append(bool(info["is_success"]))
         # Our own outputs get these as records.
         exclude = ("metrics", "stdout", "tensorboard") if self.logger is self.own_logger else None
         for record in records:
+            if record["kind"] == "episode" and record["success"] is not None:
+                self._successes.append(record["success"])
             if record["kind"] in ("train", "eval"):
                 for name, value in record.items():
                     if isinstance(value, float):

@@ -76,6 +76,7 @@ class Evaluate(Rollouts):
     def run(self, arguments: list[str]) -> None:
         from dropac.inference.policy import load
         from dropac.runs.sinks import video
+        from dropac.runs.summary import outcomes_in_words
         from dropac.training.rollouts import evaluate
 
         if self.video:
@@ -88,6 +89,7 @@ class Evaluate(Rollouts):
                 result = evaluate(policy, stepper, self.episodes, self.seed, self.stochastic, watch)
         words = [
             f"Mean return over {self.episodes} episodes: {with_interval(result['mean'], result['interval'])}",
+            outcomes_in_words(result),
             f"With the added noise: {number(result['observed_mean'])}" if self.noise else None,
             f"Video: {self.video}" if self.video else None,
         ]
@@ -96,30 +98,34 @@ class Evaluate(Rollouts):
 
 @dataclass(frozen=True, kw_only=True)
 class Collect(Rollouts):
-    """Record a log of a policy's sampled actions, with their exact propensities. POLICY may be `uniform`."""
+    """Record a log of a policy's actions and their propensities. POLICY may be `uniform` or module:function."""
 
     out: Path
     """The log to write: .csv, .parquet or .jsonl."""
     explore: float = 0.0
-    """The probability of a uniformly random action, in place of the policy's."""
+    """The probability of a uniformly random action, in place of the policy's. For a function with continuous actions,
+    the standard deviation of added noise, as a share of half their range."""
 
     def run(self, arguments: list[str]) -> None:
         from dropac.data.logs.write import check_destination, write_log
-        from dropac.inference.policy import load
-        from dropac.runs.collect import record
+        from dropac.inference.policy import Policy
+        from dropac.runs.collect import record, resolved_policy
 
         check_destination(self.out)
-        policy = None if self.policy == Path("uniform") else load(self.policy)
-        if policy is None and self.env is None:
+        policy = resolved_policy(self.policy)
+        saved = policy if isinstance(policy, Policy) else None
+        if saved is None and self.env is None:
             raise InputError("Name the environment to act in, with --env.")
-        with self.environment(policy) as stepper:
+        with self.environment(saved) as stepper:
             assert stepper is not None
             log = record(policy, stepper, self.episodes, self.seed, self.explore)
         write_log(log, self.out)
         mean = float(log.returns().mean())
         words = f"Wrote {len(log):,} steps of {log.n_episodes:,} episodes to {self.out}. Mean return: {number(mean)}"
         result = {"out": str(self.out), "steps": len(log), "episodes": log.n_episodes, "mean": mean}
-        print_result(result, [words], self.json)
+        is_known = log.log_propensities is not None
+        advice = None if is_known else "The log has no propensities. For ones that ope can rely on, give --explore."
+        print_result(result | {"propensities": is_known}, [words, advice], self.json)
 
 
 @dataclass(frozen=True)
@@ -141,7 +147,8 @@ class Export:
         policy = load(self.policy)
         export_onnx(policy, self.file)
         inputs = [port.name for port in input_ports(policy)]
-        words = f"Wrote {self.file}. Inputs: {', '.join(inputs)}. Output: action."
+        outputs = "Outputs: action, next_state" if policy.history else "Output: action"
+        words = f"Wrote {self.file}. Inputs: {', '.join(inputs)}. {outputs}."
         print_result({"file": str(self.file), "inputs": inputs, "output": "action"}, [words], self.json)
 
 

@@ -1,6 +1,5 @@
 """`dropac ope`."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,7 +8,7 @@ import tyro
 
 from dropac.cli.options import LogFlags, LogOptions, Repeatable, Switch
 from dropac.cli.output import number, print_result, say, table, with_interval
-from dropac.errors import InputError, did_you_mean
+from dropac.errors import InputError
 from dropac.settings import Device
 
 if TYPE_CHECKING:
@@ -59,6 +58,7 @@ class Ope:
     log_options: LogFlags = field(default_factory=LogOptions)
 
     def run(self, arguments: list[str]) -> None:
+        from dropac.envs.source import imported
         from dropac.ope import evaluate
         from dropac.ope.plot import PLOT_FORMATS, check_output_path, plot
         from dropac.ope.policies import remembered_schema, resolve
@@ -66,8 +66,8 @@ class Ope:
         policies = self._policies()
         if self.plot:
             check_output_path(self.plot, "plot", PLOT_FORMATS)
-        q_function = _imported(self.q_function) if self.q_function else None
-        outcome_model: Any = _imported(self.outcome_model) if ":" in self.outcome_model else self.outcome_model
+        q_function = imported(self.q_function) if self.q_function else None
+        outcome_model: Any = imported(self.outcome_model) if ":" in self.outcome_model else self.outcome_model
         # A wrong name should be reported before a large log is read.
         schema = remembered_schema([resolve(policy)[0] for policy in policies.values()])
         log = self.log_options.read(self.log, self.late_rewards, like=schema, arguments=arguments)
@@ -93,31 +93,16 @@ class Ope:
             plot(ranking.policies, self.plot)
 
     def _policies(self) -> dict[str, Any]:
+        from dropac.envs.source import imported, names_code
+        from dropac.ope.rules import is_listed
+
         names = sum(self.policy, ())
         if not names or len(set(names)) < len(names):
             raise InputError(
                 "Name each policy once with --policy: a file, a folder, uniform, column:NAME, constant:LABEL, "
                 "or module:function."
             )
-        return {name: _imported(name) if _names_code(name) else name for name in names}
-
-
-def _names_code(name: str) -> bool:
-    from dropac.ope.rules import is_listed
-
-    return re.fullmatch(r"[\w.]+:[\w.]+", name) is not None and not is_listed(name) and not Path(name).exists()
-
-
-def _imported(name: str) -> Any:
-    from dropac.envs.source import import_from_working_folder
-
-    module, _, attribute = name.partition(":")
-    if not attribute:
-        raise InputError(f"Write {name!r} as module:function.")
-    found = vars(import_from_working_folder(module))
-    if attribute not in found:
-        raise InputError(f"The module {module} has no {attribute!r}.{did_you_mean(attribute, found)}")
-    return found[attribute]
+        return {name: imported(name) if names_code(name) and not is_listed(name) else name for name in names}
 
 
 def _about_the_log(result: "Evaluation") -> list[str]:

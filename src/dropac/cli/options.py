@@ -27,11 +27,15 @@ _WITH_OWN_FLAG = ("seed", "env_kwargs")
 
 
 def _flags_of(group: Any) -> list[tuple[str, Any, Any]]:
-    return [
-        (each.name, Annotated[each.type, FLAT, tyro.conf.arg(help=SETTINGS[each.name].description)], each.default)
-        for each in fields(group)
-        if each.name not in _WITH_OWN_FLAG
-    ]
+    return [_flag_of(each.name, each.type, each.default) for each in fields(group) if each.name not in _WITH_OWN_FLAG]
+
+
+def _flag_of(name: str, kind: Any, default: Any) -> tuple[str, Any, Any]:
+    description = SETTINGS[name].description
+    if kind == bool | None:
+        # A pair of switches. Only a flag that was typed counts, so this default is never used.
+        return name, Annotated[bool, FLAT, tyro.conf.arg(help=description, help_behavior_hint="")], False
+    return name, Annotated[kind, FLAT, tyro.conf.arg(help=description)], default
 
 
 def _section_of(group: type) -> tuple[str, Any, Any]:

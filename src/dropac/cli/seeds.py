@@ -15,15 +15,18 @@ from dropac.config import Config, Options
 from dropac.errors import DropacError, InputError, TrainingError, fault_in_words
 from dropac.executors import local_executor
 from dropac.inference.archive import unused_path
+from dropac.inference.policy import Policy
 from dropac.maths.intervals import mean_interval
 from dropac.runs import one_step
 from dropac.runs.checkpoint import repaired_manifest
 from dropac.runs.folder import Manifest, RunFolder
 from dropac.runs.jobs import Job
-from dropac.runs.run import FINAL_EPISODES, Run, UserObjects, require_networks
+from dropac.runs.run import FINAL_EPISODES, Run
 from dropac.runs.signals import deferred_signals
 from dropac.runs.sinks import progress_bars
-from dropac.runs.summary import Summary, denoising_in_words, draw_curve, joint_curve_path
+from dropac.runs.starting import UserObjects, options_after, require_networks
+from dropac.runs.summary import Summary, denoising_in_words, draw_curve, joint_curve_path, outcomes_in_words
+from dropac.training.rollouts import OUTCOMES
 
 if TYPE_CHECKING:
     from dropac.data.logs.log import Log
@@ -38,6 +41,8 @@ class NewRuns:
     steps: int
     objects: UserObjects
     out: Path | None
+    start: Policy | None = None
+    """The saved policy that they start from."""
 
     def require_vacant(self) -> None:
         if self.out is not None:
@@ -76,7 +81,11 @@ class NewRuns:
 
     def _start(self, seed: int, log: "Log | None") -> Run:
         options = {**self.options, "seed": seed}
-        return Run.online(options, self.objects) if log is None else Run.from_log(options, self.objects, log)
+        if self.start is not None:
+            options = options_after(self.start, options, self.objects.env, from_log=log is not None)
+        if log is None:
+            return Run.online(options, self.objects, self.start)
+        return Run.from_log(options, self.objects, log, self.start)
 
     def _make_folders(self, out: Path, first: Run, log: "Log | None") -> None:
         """Writes every seed's manifest, or none, before any slow work, so that `resume` knows of them all."""
@@ -86,9 +95,8 @@ class NewRuns:
                 folder.create(replace(manifest, config=replace(manifest.config, seed=seed)))
                 undo.callback(folder.discard)
             undo.pop_all()
-        if log is None:
+        if not manifest.needs_checkpoint:
             return
-        # A run from a log also needs a checkpoint, which holds the log.
         first.record_into(out, self.steps)
         first.close()
         for seed in self.seeds[1:]:
@@ -170,8 +178,8 @@ def _are_repeats(manifests: list[Manifest]) -> bool:
 
 
 def _resume_command(out: Path, objects: UserObjects) -> str:
-    named = {"--env": objects.env, "--eval-env": objects.eval_env}
-    flags = [word for flag, env in named.items() if env for word in (flag, str(env))]
+    named = {"--env": objects.env, "--eval-env": objects.eval_env, "--warmup-policy": objects.warmup_policy}
+    flags = [word for flag, name in named.items() if name for word in (flag, str(name))]
     return shlex.join(["dropac", "resume", str(out), *flags])
 
 
@@ -202,10 +210,12 @@ def _overall_score(summaries: list[Summary]) -> dict[str, Any]:
     if not all("mean" in summary for summary in summaries):
         return {}
     means = [summary["mean"] for summary in summaries]
-    return {"mean": fmean(means), "interval": mean_interval(means) or summaries[0]["interval"]}
+    known = {name: [each[name] for each in summaries if each.get(name) is not None] for name in OUTCOMES}
+    outcomes = {name: sum(values) / len(summaries) if values else None for name, values in known.items()}
+    return {"mean": fmean(means), "interval": mean_interval(means) or summaries[0]["interval"]} | outcomes
 
 
-def _in_words(result: dict[str, Any]) -> list[str]:
+def _in_words(result: dict[str, Any]) -> list[str | None]:
     lines = []
     for run in result["runs"]:
         lines.append(f"Seed {run['seed']}: {run['steps']:,} steps in {run['seconds']:.0f} s. Policy: {run['policy']}")
@@ -214,7 +224,7 @@ def _in_words(result: dict[str, Any]) -> list[str]:
     if result["mean"] is not None:
         over = f"{len(result['runs'])} seeds" if len(result["runs"]) > 1 else f"{FINAL_EPISODES} episodes"
         lines.append(f"Final score over {over}: {with_interval(result['mean'], result['interval'])}")
-    return [*lines, result["curve"] and f"Learning curve: {result['curve']}"]
+    return [*lines, outcomes_in_words(result), result["curve"] and f"Learning curve: {result['curve']}"]
 
 
 def _returns_in_words(run: Summary) -> str | None:
@@ -227,4 +237,4 @@ def _returns_in_words(run: Summary) -> str | None:
     if clean is None:
         return None
     both = number(clean) if clean == observed else f"{number(clean)} clean, {number(observed)} observed"
-    return f"Training return in the last fifth: {both}."
+    return f"Training return in the last fifth: {both}. {outcomes_in_words(run, 'training_')}"

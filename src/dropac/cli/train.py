@@ -16,7 +16,7 @@ _DEFAULT_STEPS = 100_000
 
 @dataclass(frozen=True)
 class Setup:
-    """Where the options and the environments come from."""
+    """Where the options, the environments and the first actions come from."""
 
     config: Annotated[Path | None, FLAT] = None
     """A TOML file of these options. Flags override it."""
@@ -26,6 +26,10 @@ class Setup:
     """With --data: an environment that gives the action bounds and the evaluations."""
     eval_env: Annotated[str | None, FLAT] = None
     """The environment to evaluate on. By default, a second copy of ENV."""
+    start: Annotated[str | None, tyro.conf.arg(name="from", prefix_name=False, metavar="POLICY")] = None
+    """Start from this saved policy, with its settings. By default, in the environment that it was trained on."""
+    warmup_policy: Annotated[str | None, FLAT, tyro.conf.arg(metavar="CONTROLLER")] = None
+    """Begin as this controller, and depart from it slowly: module:function, or a saved policy."""
 
 
 @dataclass(frozen=True)
@@ -50,30 +54,44 @@ class Train:
 
     def run(self, arguments: list[str]) -> None:
         from dropac.config import Config
+        from dropac.inference.policy import load
         from dropac.studies.study import distinct_seeds
 
         options = self._options(arguments)
-        env, eval_env, data, out = (
-            checked(name, options.pop(name, None), str | None) for name in ("env", "eval_env", "data", "out")
+        env, eval_env, data, out, start, controller = (
+            checked(name, options.pop(name, None), str | None)
+            for name in ("env", "eval_env", "data", "out", "from", "warmup_policy")
         )
-        if env is None and data is None:
+        if controller and (data or start):
+            raise InputError(
+                "--warmup-policy has no effect with --data or --from, which have no warm-up. Leave it out."
+            )
+        if env is None and data is None and start is None:
             raise InputError("Name an environment or a log: dropac train Pendulum-v1, or dropac train --data log.csv")
         log_options = LogOptions.among(options)
         if data is None and log_options != LogOptions():
             raise InputError("The options for reading a log need --data.")
         steps = checked("steps", options.pop("steps", self.steps), Count | None)
         seeds = distinct_seeds(options.pop("seeds", self.seeds))
-        Config.from_options(options)
+        saved = None if start is None else load(start)
+        if saved is None:
+            Config.from_options(options)
 
         from dropac.cli.seeds import NewRuns
+        from dropac.envs.source import stored_id
         from dropac.runs.one_step import stops_by_itself, warn_of_steps
-        from dropac.runs.run import UserObjects
+        from dropac.runs.starting import UserObjects, require_networks
 
-        runs = NewRuns(options, seeds, steps or _DEFAULT_STEPS, UserObjects(env, eval_env), Path(out) if out else None)
+        if saved is not None:
+            require_networks(saved)
+            env = env if env or data else stored_id(saved.env_id)
+        objects = UserObjects(env, eval_env, warmup_policy=controller)
+        runs = NewRuns(options, seeds, steps or _DEFAULT_STEPS, objects, Path(out) if out else None, saved)
         runs.require_vacant()
-        log = None if data is None else log_options.read(data, options.get("late_rewards", False), arguments=arguments)
+        late_rewards = options.get("late_rewards", saved is not None and saved.config.late_rewards)
+        log = None if data is None else log_options.read(data, late_rewards, like=saved, arguments=arguments)
         name = Path(data).stem if data else env
-        if log is not None and stops_by_itself(log, options, runs.objects):
+        if log is not None and saved is None and stops_by_itself(log, options, runs.objects):
             if steps is None:
                 return runs.train_until_done(name, log, self.json)
             warn_of_steps()
@@ -95,6 +113,7 @@ class Train:
         flags = typed_flags(self, [re.sub("^--seed(?=$|=)", "--seeds", argument) for argument in arguments])
         options |= {name: value for name, value in flags.items() if name not in ("config", "json", "env_kwargs")}
         options |= {name: str(value) for name, value in (("env", self.environment), ("out", self.out)) if value}
+        options |= {"from": self.setup.start} if self.setup.start else {}
         return options | ({"env_kwargs": env_kwargs} if env_kwargs else {})
 
 
@@ -110,6 +129,8 @@ class Resume:
     """The new total of steps."""
     eval_env: str | None = None
     """Your own evaluation environment, named again."""
+    warmup_policy: Annotated[str | None, tyro.conf.arg(metavar="CONTROLLER")] = None
+    """The run's controller, named again."""
     online: Switch = False
     """Take a run from a log into the environment, keeping the log in its buffer."""
     eval_time_limit: int | None = None
@@ -124,11 +145,11 @@ class Resume:
 
         from dropac.cli.seeds import finish_runs, planned_steps
         from dropac.runs.jobs import Job
-        from dropac.runs.run import UserObjects
+        from dropac.runs.starting import UserObjects
 
         given = {"eval_time_limit": self.eval_time_limit, "device": self.device}
         changes = {name: value for name, value in given.items() if value is not None}
-        objects = UserObjects(self.env, self.eval_env)
+        objects = UserObjects(self.env, self.eval_env, warmup_policy=self.warmup_policy)
         jobs = [
             Job(folder, steps or planned, objects, changes, self.online)
             for folder, planned in planned_steps(self.folder).items()

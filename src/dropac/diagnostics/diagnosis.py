@@ -126,6 +126,16 @@ def diagnose(
 def _read_run(folder: RunFolder, target: CriticTarget | None) -> Snapshot:
     # Refits use a constant rate, so a run that had the user's own schedule does not need it again.
     run = read_snapshot(folder, target, optax.constant_schedule(folder.manifest().config.learning_rate))
+    features = {
+        "history, action_delay or smoothness": run.policy.history,
+        "hindsight": run.config.hindsight,
+        "action masks": run.policy.masked,
+    }
+    for feature in filter(features.get, features):
+        raise InputError(
+            f"diagnose cannot examine a run with {feature}: its figures would be of another policy or task. Compare "
+            "targets by training with each, with dropac study."
+        )
     if run.blocks < _MIN_BLOCKS:
         raise InputError(f"The run in {folder.path} has only just begun to learn. Train it further: dropac resume.")
     return run

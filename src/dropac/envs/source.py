@@ -2,13 +2,14 @@
 
 import importlib
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -20,7 +21,7 @@ from dropac.envs import wrappers
 from dropac.envs.noise import with_noise
 from dropac.envs.stepping import PlainStepper, StableBaselinesStepper, Stepper, VectorStepper
 from dropac.envs.wrappers import AnyEnv
-from dropac.errors import InputError, missing_extra
+from dropac.errors import InputError, did_you_mean, missing_extra
 
 EnvSource: TypeAlias = str | Callable[..., AnyEnv] | AnyEnv
 """A Gymnasium id, `module:Id`, a function that makes an environment, or the environment itself."""
@@ -99,6 +100,22 @@ def import_from_working_folder(module: str) -> ModuleType:
         return importlib.import_module(module)
     except (ImportError, ValueError, TypeError) as error:
         raise InputError(f"Cannot import {module!r}: {error}. Run from the folder that holds it.") from error
+
+
+def names_code(name: str) -> bool:
+    """Returns whether `name` is `module:function`, and not a file."""
+    return re.fullmatch(r"[\w.]+:[\w.]+", name) is not None and not Path(name).exists()
+
+
+def imported(name: str) -> Any:
+    """Returns the user's object that `module:function` names."""
+    module, _, attribute = name.partition(":")
+    if not attribute:
+        raise InputError(f"Write {name!r} as module:function.")
+    found = vars(import_from_working_folder(module))
+    if attribute not in found:
+        raise InputError(f"The module {module} has no {attribute!r}.{did_you_mean(attribute, found)}")
+    return found[attribute]
 
 
 def _close_if_made(stack: ExitStack, instance: AnyEnv, source: EnvSource) -> AnyEnv:

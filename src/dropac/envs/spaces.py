@@ -1,12 +1,14 @@
 """From Gymnasium's spaces to dropac's own description of them, which needs no Gymnasium to read."""
 
+import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
 from gymnasium import spaces
 
 from dropac.errors import InputError
-from dropac.inference.actions import Actions, BoxActions, Choices
+from dropac.inference.actions import Actions, BoxActions, Choices, Combinations
 from dropac.inference.observations import ObservationLayout, Part
 from dropac.inference.spaces import Spaces
 
@@ -57,11 +59,29 @@ def _is_image(space: spaces.Box) -> bool:
 def _actions(space: spaces.Space) -> Actions:
     if isinstance(space, spaces.Discrete) and space.n <= _MOST_CHOICES:
         return Choices(range(int(space.start), int(space.start + space.n)))
+    if isinstance(space, spaces.MultiBinary):
+        space = spaces.MultiDiscrete(np.full(space.shape, 2), space.dtype)
+    if isinstance(space, spaces.MultiDiscrete):
+        return _combinations(space)
     if not isinstance(space, spaces.Box):
-        raise InputError(f"The action space {space} is not supported. Use a Box, or Discrete up to {_MOST_CHOICES:,}.")
+        raise InputError(
+            f"The action space {space} is not supported. Use a Box, or Discrete, MultiDiscrete or MultiBinary with up "
+            f"to {_MOST_CHOICES:,} choices."
+        )
     if not space.is_bounded() or max(np.abs(space.low).max(), np.abs(space.high).max()).item() > 1e30:
         raise InputError(
             f"The action space {space} has infinite bounds. Give it finite ones, for example with "
             "env.action_space = gymnasium.spaces.Box(low, high)."
         )
     return BoxActions(space.low.copy(), space.high.copy())
+
+
+def _combinations(space: spaces.MultiDiscrete) -> Combinations:
+    counts = space.nvec.ravel().tolist()
+    if math.prod(counts) > _MOST_CHOICES:
+        raise InputError(
+            f"The action's {len(counts):,} parts have more than {_MOST_CHOICES:,} combinations, and each is one choice "
+            "for the policy. Use fewer parts or values, or a Box of integers if the values are amounts."
+        )
+    table = np.array(list(itertools.product(*map(range, counts)))).reshape(-1, *space.shape) + space.start
+    return Combinations(table.astype(space.dtype))

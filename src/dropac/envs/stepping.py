@@ -87,6 +87,7 @@ class Stepper(ABC):
 
     def serve_columns(self) -> None:
         """Gives each observation as its raw numbers, the columns of a log, in place of values."""
+        self.spaces = self.own_spaces
         self._read = self.own_spaces.observations.flatten
 
     @abstractmethod
@@ -143,9 +144,10 @@ class Stepper(ABC):
         if all(mask is None for mask in given):
             self.masks = None
             return
-        if any(mask is not None and np.shape(mask) != (own.size,) for mask in given):
+        each = [np.ones(own.size) if mask is None else own.open_choices(mask) for mask in given]
+        if any(mask.shape != (own.size,) for mask in each):
             raise InputError(f"An action mask must have one boolean for each of the {own}.")
-        masks = np.array([np.ones(own.size) if mask is None else mask for mask in given], bool)
+        masks = np.array(each, bool)
         if self.spaces.actions is not own:
             masks = masks[:, own.indices(cast(Choices, self.spaces.actions).labels)]
         self.masks = masks | np.reshape(is_idle, (-1, 1))

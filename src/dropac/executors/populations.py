@@ -14,12 +14,16 @@ import psutil
 
 from dropac.config import Config
 from dropac.data.replay import RowLayout
+from dropac.envs.goals import why_no_goals
 from dropac.envs.source import opened, stored_id
+from dropac.envs.stepping import Stepper
 from dropac.executors.executor import Died, Ended, Message, Report, Task
 from dropac.executors.processes import ProcessExecutor
-from dropac.executors.remote_learner import Channel, PopulationServer, RemoteEngine
+from dropac.executors.remote_learner import Channel, MaskedMemberError, PopulationServer, RemoteEngine
+from dropac.inference.history import History
 from dropac.learner.population import Population, program_of
 from dropac.resources import available_memory, core_count
+from dropac.runs.folder import Manifest
 from dropac.runs.jobs import Job, Outcome, finish
 
 _MAX_MEMBERS_PER_WORKER = 32
@@ -43,10 +47,25 @@ class Member(NamedTuple):
     """The rows that its replay buffer needs."""
 
 
+class _EnvTraits(NamedTuple):
+    """What an environment shows of itself."""
+
+    layout: RowLayout
+    n_envs: int
+    has_goals: bool
+    has_masks: bool
+
+    @classmethod
+    def of(cls, stepper: Stepper) -> "_EnvTraits":
+        if stepper.spaces.actions.discrete:
+            stepper.reset(0)
+        return cls(RowLayout.of(stepper.spaces), stepper.count, not why_no_goals(stepper), stepper.masks is not None)
+
+
 class PopulationExecutor(ProcessExecutor):
     """Trains in waves, each with as many members as fit in memory. The other jobs then get a process each.
 
-    So do the members of a worker that died, because one of them may be the cause.
+    So do the members of a worker that died, because one of them may be the cause, and a member whose masks show late.
 
     Args:
         jobs: The runs to finish.
@@ -90,7 +109,9 @@ class PopulationExecutor(ProcessExecutor):
                 # A member only sees that its server has gone, and not why.
                 if server.error and isinstance(message, Ended) and isinstance(message.outcome, Exception):
                     messages[position] = Ended(message.job, server.error)
-        return messages
+        masked = [each for each in messages if isinstance(each, Ended) and isinstance(each.outcome, MaskedMemberError)]
+        self._waiting.extend(each.job for each in masked)
+        return [each for each in messages if each not in masked]
 
     def _start_wave(self, wave: list[Member]) -> None:
         _allow_many_open_files()
@@ -116,8 +137,8 @@ class PopulationExecutor(ProcessExecutor):
 
 
 def find_members(jobs: Sequence[Job], indices: Sequence[int]) -> list[Member]:
-    """Returns the jobs at `indices` that can join a population. A run from a log or with custom parts cannot."""
-    known: dict[str, tuple[RowLayout, int]] = {}
+    """Returns the jobs at `indices` that can join a population."""
+    known: dict[str, _EnvTraits] = {}
     members = []
     for index in indices:
         # A job that fails here fails again in a process of its own, which reports the error.
@@ -125,16 +146,25 @@ def find_members(jobs: Sequence[Job], indices: Sequence[int]) -> list[Member]:
             job = jobs[index]
             manifest = job.folder.manifest()
             config = manifest.config.resumed_with(job.changes)
-            if manifest.from_log or "custom" in (config.target, config.schedule):
+            if _needs_the_host(job, manifest, config):
                 continue
             env = (job.objects.env or stored_id(manifest.env), config.env_kwargs, None, config.n_envs)
             if repr(env) not in known:
                 with opened(*env) as stepper:
-                    known[repr(env)] = RowLayout.of(stepper.spaces), stepper.count
-            layout, n_envs = known[repr(env)]
+                    known[repr(env)] = _EnvTraits.of(stepper)
+            layout, n_envs, has_goals, has_masks = known[repr(env)]
+            if has_masks or (has_goals and config.hindsight is None):
+                continue
             capacity = min(config.buffer_size, job.goal) if n_envs == 1 else max(config.buffer_size, n_envs)
             members.append(Member(index, config, layout, capacity))
     return members
+
+
+def _needs_the_host(job: Job, manifest: Manifest, config: Config) -> bool:
+    """A population gathers plain rows on its device, updates at a steady pace, and runs none of the user's code."""
+    has_controller = manifest.warmup_policy or job.objects.warmup_policy is not None
+    builds_rows = manifest.from_log or History.of(config, (), 0) or config.hindsight or has_controller
+    return bool(builds_rows or config.update_between_episodes or "custom" in (config.target, config.schedule))
 
 
 def by_program(members: Sequence[Member]) -> list[list[Member]]:

@@ -68,6 +68,10 @@ class _BlockRequest(NamedTuple):
 _STATE_REQUEST = "state"
 
 
+class MaskedMemberError(TrainingError):
+    """A member's environment has turned out to give masks, which a population's rows lack."""
+
+
 class RemoteEngine(Engine):
     """A member's engine. It holds the lock `running`, and releases it only while it waits for the population."""
 
@@ -97,6 +101,8 @@ class RemoteEngine(Engine):
         """Does nothing: the population compiles while its members warm up."""
 
     def start(self, stats: RunningStats, replay: Replay, block: int) -> None:
+        if replay.closed is not None:
+            raise MaskedMemberError("A run with action masks needs a process of its own.")
         inputs = Inputs(stats, sample_indices(self.learner, replay, block))
         jax.tree.map(np.copyto, self._inputs[self._blocks_started % _SLOTS], inputs)
         request = _BlockRequest(self._new_rows(replay), None if self._blocks_started else self._state)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from dropac.errors import import_extra
+from dropac.inference.actions import Choices
 from dropac.inference.archive import write_atomically
 from dropac.inference.encoder import Encoder
 from dropac.inference.fields import Column
@@ -85,7 +86,8 @@ def export_onnx(policy: "Policy | Agent", path: str | os.PathLike[str]) -> Path:
     outputs = policy.trees.to_onnx(graph, x) if policy.trees else policy.network.to_onnx(graph, policy.actor, x)
     # The first outputs give the deterministic action; any others are spreads.
     head = graph.columns(outputs, 0, actions.size)
-    head = graph.op("Where", _MASKS, head, CLOSED_LOGIT) if policy.masked else head
+    if policy.masked and isinstance(actions, Choices):
+        head = graph.op("Where", actions.open_choices_onnx(graph, _MASKS), head, CLOSED_LOGIT)
     actions.to_onnx(graph, head)
     results = [graph.port("action", actions.dtype, actions.shape)]
     if history:
@@ -99,7 +101,8 @@ def export_onnx(policy: "Policy | Agent", path: str | os.PathLike[str]) -> Path:
 
 def input_ports(policy: Policy) -> list[Port]:
     """Returns the model's inputs. A policy that was trained with open actions must be told them."""
-    masks = [Port(_MASKS, np.bool_, (policy.spaces.actions.size,))] if policy.masked else []
+    actions = policy.spaces.actions
+    masks = [Port(_MASKS, np.bool_, (actions.mask_size,))] if policy.masked and isinstance(actions, Choices) else []
     state = [Port(_STATE, np.float32, (policy.history.onnx_state_size,))] if policy.history else []
     return _observation_ports(policy) + state + masks
 

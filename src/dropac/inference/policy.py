@@ -270,9 +270,9 @@ class Policy:
 
     def _checked_masks(self, action_masks: ArrayLike, values: np.ndarray) -> np.ndarray:
         actions = self.spaces.actions
-        if not actions.discrete:
+        if not isinstance(actions, Choices):
             raise InputError("action_masks is for discrete actions, and this policy's are continuous. Leave it out.")
-        masks = np.asarray(action_masks)
+        masks = actions.open_choices(action_masks)
         if masks.shape not in ((actions.size,), (1, actions.size), (*values.shape[:-1], actions.size)):
             raise InputError(
                 f"action_masks has shape {masks.shape}. Give a boolean for each of the {actions}: "

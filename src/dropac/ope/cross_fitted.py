@@ -6,11 +6,12 @@ import numpy as np
 
 from dropac.data.logs.fingerprints import Fingerprints, Hashes, episode_fingerprints, seen_episodes
 from dropac.data.logs.log import Log, action_order, unknown_categories
-from dropac.data.logs.rows import policy_values
 from dropac.errors import InputError
 from dropac.inference.fields import LogSchema
 from dropac.inference.policy import Policy
 from dropac.ope.episodes import chunks
+from dropac.ope.histories import policy_inputs
+from dropac.ope.policies import best_labels
 
 UNSEEN = -1
 _NOTE = (
@@ -54,11 +55,14 @@ def held_out_actions(log: Log, policy: Policy) -> HeldOutActions | None:
 def own_actions(log: Log, policy: Policy, rows: np.ndarray) -> np.ndarray:
     """Returns the deterministic actions of the policy itself in these rows, among those that were open."""
     layout = policy.spaces.observations
-    values = policy_values(log, layout)
+    values = policy_inputs(log, policy)
     masks = log.available_among(policy.actions or ())
     parts = chunks(rows, max(layout.size, policy.spaces.actions.size, *policy.config.hidden))
-    actions = [policy.act(values[part], None, None if masks is None else masks[part]) for part in parts]
-    return _in_order_of(log, policy, np.concatenate(actions))
+    if log.discrete:
+        return np.concatenate(
+            [best_labels(policy, values[each], None if masks is None else masks[each]) for each in parts]
+        )
+    return _in_order_of(log, policy, np.concatenate([policy.act(values[each]) for each in parts]))
 
 
 def _stored_actions(log: Log, policy: Policy, rows: np.ndarray, choices: np.ndarray) -> np.ndarray:
@@ -76,8 +80,6 @@ def _stored_actions(log: Log, policy: Policy, rows: np.ndarray, choices: np.ndar
 def _in_order_of(log: Log, policy: Policy, actions: np.ndarray) -> np.ndarray:
     """Returns the policy's actions with the dimensions in the log's order."""
     schema = policy.spaces.observations.schema
-    if log.discrete:
-        return actions
     actions = actions.reshape(len(actions), policy.spaces.actions.size)
     return actions if schema is None else actions[:, np.argsort(action_order(log.schema, schema, log.actions))]
 

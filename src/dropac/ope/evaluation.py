@@ -18,6 +18,7 @@ from dropac.ope.behaviour import stated_fault
 from dropac.ope.candidates import Candidate, Policies, QFunction, candidates_of, lists_actions, on_unseen_episodes
 from dropac.ope.episodes import horizon, on_rows
 from dropac.ope.estimators import temporal_differences
+from dropac.ope.histories import with_history
 from dropac.ope.outcomes import OutcomeModel
 from dropac.ope.plot import check_output_path
 from dropac.ope.policies import PolicyLike, decide, is_sampled, remembered_schema
@@ -150,8 +151,9 @@ def quick_value(log: Log, policy: Policy, gamma: float, options: FitOptions) -> 
     Training from a log scores its progress with this. It has no cross-fitting and no interval. The same seed gives
     the same minibatches, so that two policies differ by less noise than either has.
     """
-    table = Table.of(log)
     decisions = decide(log, policy, False, stream(options.seed, Purpose.PREDICTION))
+    log = with_history(log, policy)
+    table = Table.of(log)
     model = q_model(log, table, decisions, gamma, options._replace(updates=_QUICK_UPDATES))
     seeds = [derived_seed(options.seed, Purpose.FITTED_Q, fit) for fit in range(1 if table else _QUICK_NETWORKS)]
     episodes, rows = np.ones(log.n_episodes, bool), np.arange(len(log))

@@ -16,6 +16,7 @@ from dropac.data.logs.log import Log, action_order, unknown_categories
 from dropac.data.logs.rows import policy_values
 from dropac.envs.spaces import describe
 from dropac.errors import InputError, fault_in_words
+from dropac.inference.actions import Combinations, choices_of, combination_labels
 from dropac.inference.fields import LogSchema
 from dropac.inference.policy import BEST_FILE, POLICY_FILE, Policy, find_policy_file, load
 from dropac.maths.distributions import Categorical
@@ -32,6 +33,7 @@ from dropac.ope.decisions import (
     uniform_decisions,
 )
 from dropac.ope.episodes import chunks
+from dropac.ope.histories import policy_inputs
 from dropac.ope.rules import BY_POSITION, Listed, as_array, is_listed, model_frames, observations_of, ways_to_call
 
 UNIFORM = "uniform"
@@ -183,7 +185,7 @@ def _of_dropac_policy(log: Log, policy: Policy, stochastic: bool, rng: np.random
     if actions.discrete != log.discrete:
         kind = "discrete" if actions.discrete else "continuous"
         raise InputError(f"The policy has {actions}, unlike the log. If they are the same, give --actions {kind}.")
-    values = policy_values(log, layout)
+    values = policy_inputs(log, policy)
     masks = log.available_among(policy.actions or ())
     batches = _batches(log, width=max(layout.size, actions.size, *policy.config.hidden))
 
@@ -199,9 +201,14 @@ def _of_dropac_policy(log: Log, policy: Policy, stochastic: bool, rng: np.random
     elif stochastic:
         decisions = from_probabilities(log, probabilities, batches, rng)
     else:
-        decisions = from_choices(log, lambda rows: policy.act(values[rows], None, open_in(rows)), batches, rng)
+        decisions = from_choices(log, lambda rows: best_labels(policy, values[rows], open_in(rows)), batches, rng)
     unknown = () if layout.schema is None else unknown_categories(log.schema, layout.schema)
     return decisions._replace(notes=decisions.notes + unknown)
+
+
+def best_labels(policy: Policy, values: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+    """Returns the labels of a discrete policy's deterministic actions."""
+    return np.array(policy.actions)[policy.head(values, masks).argmax(-1)]
 
 
 def _of_continuous_dropac_policy(
@@ -225,6 +232,10 @@ def _of_continuous_dropac_policy(
 def for_rows(log: Log, output: ArrayLike, rows: np.ndarray) -> np.ndarray:
     """Returns a user's output for these rows. A function may ignore its input and give one for the whole log."""
     array = as_array(output, log)
+    if log.discrete and array.ndim > 1 and array.dtype.kind in "biu":
+        actions = choices_of(log.schema.action_labels or ())
+        if isinstance(actions, Combinations) and actions.shape == (array[0].size,):
+            array = combination_labels(array.reshape(len(array), -1))
     return array[rows] if array.shape[:1] == (len(log),) and len(rows) < len(log) else array
 
 

@@ -14,6 +14,7 @@ from dropac.ope.candidates import Candidate
 from dropac.ope.confounding import balance, hidden_cause
 from dropac.ope.decisions import Decisions
 from dropac.ope.episodes import cut_short, horizon, timed_out
+from dropac.ope.histories import history_doubts, with_history
 from dropac.ope.intervals import Draws, Estimates, possible_values, wpdis_draws
 from dropac.ope.outcomes import OutcomeModel, Outcomes
 from dropac.ope.results import Comparison, Evaluation, Ranking
@@ -65,6 +66,7 @@ class Scorer:
         estimator, draws = estimates.recommended(by_name, fitted)
         balances = balance(weights, log_propensities) if fitted else []
         doubts = [*policy_doubts(weights, values, decisions, self.table, balances), *self.doubts]
+        doubts += history_doubts(log, candidate.policy, fitted)
         assumptions = [*self.behaviour.notes, *decisions.notes, *self._assumptions(weights, values)]
         value = draws.estimate(self.possible)
         logged = self.logged.estimate(self.possible)
@@ -117,7 +119,9 @@ class Scorer:
         # Trees flatten a peak over continuous actions, which hardly shows in their error but biases a policy's value.
         needs_no_blend = not self.log.discrete or (self.table is not None and self.table.is_well_filled)
         if weights.horizon > 1 or (self.outcome_model == "auto" and needs_no_blend):
-            return cross_fitted_values(self.log, self.table, decisions, self.gamma, self.options)
+            log = with_history(self.log, candidate.policy)
+            table = self.table if log is self.log else Table.of(log)
+            return cross_fitted_values(log, table, decisions, self.gamma, self.options)
         return corrected_values(self.outcomes, decisions, weights)
 
     @cached_property

@@ -37,12 +37,19 @@ class Manifest:
     steps: int = 0
     """The step that the run is meant to reach."""
     eval_env: str | None = None
-    warmup_policy: bool = False
+    warmup_policy: bool | str = False
+    """Whether it has one, or the name by which it was given."""
     from_log: bool = False
+    from_policy: bool = False
     offline: bool = False
     """Whether a run from a log has yet to go online."""
     one_step: bool = False
     """Whether it stopped by itself on a one-step log. It then has no checkpoint."""
+
+    @property
+    def needs_checkpoint(self) -> bool:
+        """Whether the run starts from something that only a checkpoint holds: a log, or a saved policy."""
+        return self.from_log or self.from_policy
 
     def to_tree(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name != "config"}
@@ -85,8 +92,8 @@ class RunFolder:
     def require_vacant(self) -> None:
         """Refuses a folder that holds a run, or any other file that a new run could replace."""
         files = {*self.path.glob("[!.]*")}
-        if files == {self.manifest_file} and self.manifest().from_log:
-            # It was killed before its log was saved, so it holds nothing and cannot be resumed.
+        if files == {self.manifest_file} and self.manifest().needs_checkpoint:
+            # It was killed before its first checkpoint, so it holds nothing and cannot be resumed.
             return
         if files & {self.manifest_file, self.checkpoint}:
             raise InputError(

@@ -10,8 +10,9 @@ from dropac.envs.source import stored_id
 from dropac.errors import InputError
 from dropac.runs.folder import RunFolder
 from dropac.runs.recorder import CHECKPOINT_SECONDS
-from dropac.runs.run import FINAL_EPISODES, Run, UserObjects
+from dropac.runs.run import FINAL_EPISODES, Run
 from dropac.runs.sinks import Watcher
+from dropac.runs.starting import UserObjects
 from dropac.runs.summary import Summary
 from dropac.training.loop import Record
 

@@ -9,7 +9,7 @@ import numpy as np
 from dropac.config import Config
 from dropac.data.logs.fingerprints import Fingerprints, remember
 from dropac.data.logs.log import Log
-from dropac.data.logs.rows import replay_of, spaces_of
+from dropac.data.logs.rows import replay_of
 from dropac.data.replay import Replay, RowLayout, require_memory
 from dropac.envs.noise import corrupted_rewards
 from dropac.inference.policy import Policy
@@ -47,7 +47,6 @@ class Validation(NamedTuple):
 class PreparedLog(NamedTuple):
     """All that a run needs to start learning from a log."""
 
-    spaces: Spaces
     learner: Learner
     replay: Replay
     fingerprints: Fingerprints
@@ -55,9 +54,8 @@ class PreparedLog(NamedTuple):
     validation: Validation | None
 
 
-def prepare_log(log: Log, config: Config, env: Spaces | None, target: Any, schedule: Any) -> PreparedLog:
+def prepare_log(log: Log, config: Config, spaces: Spaces, target: Any, schedule: Any) -> PreparedLog:
     """Splits the log, and packs its training episodes. `target` and `schedule` are the user's own objects, if any."""
-    spaces = spaces_of(log, env)
     learner = Learner.of(config, RowLayout.of(spaces), target, schedule)
     require_memory(learner.layout, len(log), "Train on fewer of the log's episodes or columns.")
     trained_on, scored_on = split_episodes(log, config.holdout)
@@ -69,7 +67,7 @@ def prepare_log(log: Log, config: Config, env: Spaces | None, target: Any, sched
     validation = None
     if len(scored_on):
         validation = Validation(observed.select(scored_on), remember(log.select(scored_on), log))
-    return PreparedLog(spaces, learner, replay, remember(log.select(trained_on), log), validation)
+    return PreparedLog(learner, replay, remember(log.select(trained_on), log), validation)
 
 
 def split_episodes(log: Log, holdout: float) -> tuple[np.ndarray, np.ndarray]:

@@ -12,8 +12,8 @@ from dropac.config import Config, Options
 from dropac.inference.archive import write_atomically
 from dropac.inference.policy import Policy, load
 from dropac.runs.folder import Manifest, RunFolder, strict_json, write_json
-from dropac.runs.run import UserObjects
 from dropac.runs.signals import deferred_signals
+from dropac.runs.starting import UserObjects
 from dropac.runs.summary import Summary
 
 if TYPE_CHECKING:

@@ -5,19 +5,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import optax
+from typing import TYPE_CHECKING, Any
 
 from dropac.config import Config, Options
 from dropac.data.replay import Replay, RowLayout
 from dropac.envs.goals import why_no_goals
-from dropac.envs.source import EnvSource, stored_id
+from dropac.envs.source import EnvSource
 from dropac.errors import InputError
 from dropac.inference.policy import Policy
-from dropac.learner.engine import LocalEngine
 from dropac.learner.learner import Learner
-from dropac.learner.targets import CriticTarget
 from dropac.maths.streams import Purpose, derived_seed
 from dropac.runs.checkpoint import Checkpoint, repaired_manifest
 from dropac.runs.environments import Environments, id_of
@@ -25,10 +21,10 @@ from dropac.runs.folder import Manifest, RunFolder, write_json
 from dropac.runs.recorder import Recorder
 from dropac.runs.signals import deferred_signals
 from dropac.runs.sinks import Watcher, require_tensorboard, tensorboard
+from dropac.runs.starting import UserObjects, objects_to_resume_with, require_nothing_to_lose, resolved_controller
 from dropac.runs.summary import Summary, draw_curve, final_score, last_fifth
-from dropac.training.loop import EngineMaker, Loop, Record, Scorer
+from dropac.training.loop import Loop, Record, Scorer
 from dropac.training.rollouts import Episodes, Score
-from dropac.training.safe_start import WarmupPolicy
 from dropac.training.sources import Collector
 
 if TYPE_CHECKING:
@@ -36,17 +32,6 @@ if TYPE_CHECKING:
     from dropac.runs.offline import Validation
 
 FINAL_EPISODES = 10
-
-
-class UserObjects(NamedTuple):
-    """What the user gives as Python objects. No file holds these, so a resumed run is given them again."""
-
-    env: EnvSource | None = None
-    eval_env: EnvSource | None = None
-    target: CriticTarget | None = None
-    schedule: optax.Schedule | None = None
-    warmup_policy: WarmupPolicy | None = None
-    engine: EngineMaker = LocalEngine
 
 
 class Run:
@@ -68,6 +53,7 @@ class Run:
         """Held-out episodes, while the run learns from a log."""
         self.recorder: Recorder | None = None
         self.goal = 0
+        self.from_policy = False
         self._evaluations_at_finish: int | None = None
 
     @classmethod
@@ -84,41 +70,52 @@ class Run:
             if start is None:
                 run.loop.start_from_random()
             else:
-                run.loop.start_from_policy(start)
+                run._start_from(start)
             run._start_collecting()
         return run
 
     @classmethod
-    def from_log(cls, options: Options, objects: UserObjects, log: "Log") -> "Run":
-        """Starts a run on a log. An environment gives the spaces and the evaluations, and is not learned from."""
+    def from_log(cls, options: Options, objects: UserObjects, log: "Log", start: Policy | None = None) -> "Run":
+        """Starts a run on a log. An environment gives the evaluations, and the spaces unless `start` does."""
+        from dropac.data.logs.rows import for_policy, spaces_of
         from dropac.runs.offline import prepare_log
 
         config = Config.from_options(options, log.discrete, from_log=True)
         envs = Environments(config, objects.env, objects.eval_env)
         with envs.closed_on_error():
             env_spaces = None if objects.env is None else envs.open().spaces
-            prepared = prepare_log(log, config, env_spaces, objects.target, objects.schedule)
-            loop = Loop(prepared.learner, prepared.spaces, prepared.replay, id_of(objects.env), objects.engine)
+            spaces = start.spaces if start else spaces_of(log, env_spaces)
+            if start and env_spaces:
+                envs.open().serve(spaces)
+            log = for_policy(log, spaces) if start else log
+            prepared = prepare_log(log, config, spaces, objects.target, objects.schedule)
+            loop = Loop(prepared.learner, spaces, prepared.replay, id_of(objects.env), objects.engine)
+            run = cls(loop, envs, objects, prepared.validation)
+            if start:
+                run._start_from(start)
             loop.start_from_log(prepared.fingerprints)
-            return cls(loop, envs, objects, prepared.validation)
+        return run
 
     @classmethod
     def resume(cls, folder: RunFolder, objects: UserObjects, changes: Options) -> "Run":
         """Returns the run in `folder` at its last checkpoint, or at its start if it has saved none."""
         manifest = repaired_manifest(folder)
         config = manifest.config.resumed_with(changes)
-        objects = _with_stored_ids(objects, manifest)
+        objects = objects_to_resume_with(objects, manifest)
         with folder.locked():
             if folder.checkpoint.exists():
                 run = cls._restored(folder, config, objects)
             else:
-                _require_nothing_to_lose(folder, manifest)
+                require_nothing_to_lose(folder, manifest)
                 run = cls.online(config.values() | {"given": config.given}, objects)
                 run.recorder = Recorder(folder, config, 0)
         run.goal = manifest.steps
+        run.from_policy = manifest.from_policy
         if manifest.warmup_policy and not objects.warmup_policy and run.loop.warming_up:
             run.close()
-            raise InputError("This run is still warming up with your own policy. Pass warmup_policy= again.")
+            raise InputError(
+                "This run is still warming up with your own policy. Pass warmup_policy= (or --warmup-policy) again."
+            )
         return run
 
     @classmethod
@@ -146,13 +143,15 @@ class Run:
         return self.loop.source if isinstance(self.loop.source, Collector) else None
 
     def manifest(self) -> Manifest:
+        controller = self.objects.warmup_policy
         return Manifest(
             config=self.config,
             env=id_of(self.objects.env),
             steps=self.goal,
             eval_env=id_of(self.objects.eval_env),
-            warmup_policy=bool(self.objects.warmup_policy),
+            warmup_policy=controller if isinstance(controller, str) else controller is not None,
             from_log=bool(self.loop.seen),
+            from_policy=self.from_policy,
             offline=self.collector is None,
         )
 
@@ -229,6 +228,10 @@ class Run:
         """Closes the environments that the run made. `train` opens them again."""
         self.envs.close()
 
+    def _start_from(self, policy: Policy) -> None:
+        self.loop.start_from_policy(policy)
+        self.from_policy = True
+
     def _start_collecting(self) -> Collector:
         stepper = self.envs.open()
         stepper.serve(self.loop.spaces)
@@ -238,7 +241,8 @@ class Run:
                 "environment's, name the environment when training from the log: --env, or from_log(log, env=).",
                 stacklevel=4,
             )
-        collector = Collector(stepper, self.loop.learner, self.config.seed, self.objects.warmup_policy)
+        controller = None if self.objects.warmup_policy is None else resolved_controller(self.objects.warmup_policy)
+        collector = Collector(stepper, self.loop.learner, self.config.seed, controller)
         self.loop.collect_with(collector, id_of(self.objects.env))
         return collector
 
@@ -385,33 +389,3 @@ class Run:
             warnings.warn(f"Nothing is learned until {until}. Train for more steps than that.", stacklevel=4)
         elif self.config.schedule and updates[0] < updates[1] and not any(map(loop.learner.schedule, updates)):
             warnings.warn("The schedule has brought the learning rate to 0, so nothing was learned.", stacklevel=4)
-
-
-def require_networks(policy: Policy) -> None:
-    if policy.trees is not None:
-        raise InputError(
-            "This policy stopped by itself on a one-step log, and has no networks with which to go on learning. To "
-            "train some, give --steps or --env to train --data (in Python, a number to learn, or env= to from_log)."
-        )
-
-
-def _with_stored_ids(objects: UserObjects, manifest: Manifest) -> UserObjects:
-    """Returns `objects` with the manifest's environments in place of those that the user did not give again."""
-    if objects.env is None and (manifest.env or not manifest.offline):
-        objects = objects._replace(env=stored_id(manifest.env))
-    if objects.eval_env is None and manifest.eval_env:
-        objects = objects._replace(eval_env=stored_id(manifest.eval_env, "--eval-env (in Python, eval_env=)"))
-    return objects
-
-
-def _require_nothing_to_lose(folder: RunFolder, manifest: Manifest) -> None:
-    """A run with no checkpoint starts again only if it was stopped before its first one."""
-    if folder.policy.exists() or folder.summary.exists():
-        raise InputError(
-            f"{folder.checkpoint} is missing, so this run cannot go on. Put the file back, or train in another --out."
-        )
-    if manifest.from_log:
-        raise InputError(
-            f"The run in {folder.path} was stopped before it had saved its log. "
-            f"Give the train command again, with --seeds {manifest.config.seed} --out {folder.path.parent}"
-        )

@@ -9,6 +9,7 @@ import numpy as np
 
 from dropac.inference.archive import write_atomically
 from dropac.runs.folder import RunFolder
+from dropac.training.rollouts import OUTCOMES, outcomes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,14 +27,15 @@ _DOTS = {"marker": "o", "markersize": 4}
 
 
 def last_fifth(episodes: list["Record"], steps: int) -> dict[str, float | None]:
-    """Returns the mean returns of the training episodes that ended in the last fifth of the run."""
+    """Returns the mean returns and the outcomes of the training episodes that ended in the last fifth of the run."""
     late = [episode for episode in episodes if episode["step"] > 0.8 * steps]
-    return {name: fmean(each[name] for each in late) if late else None for name in ("clean_return", "observed_return")}
+    means = {name: fmean(each[name] for each in late) if late else None for name in ("clean_return", "observed_return")}
+    return means | {f"training_{name}": value for name, value in outcomes(late).items()}
 
 
 def final_score(summary: Summary) -> "Score":
     """Returns the summary's score with `score_step`, the step of the policy that earned it, or nothing."""
-    score = {name: summary[name] for name in _SCORE_FIELDS if name in summary}
+    score = {name: summary[name] for name in (*_SCORE_FIELDS, *OUTCOMES) if name in summary}
     # Before format version 4, it was always the last step.
     return score and score | {"score_step": summary.get("score_step", summary["steps"])}
 
@@ -51,6 +53,14 @@ def denoising_in_words(unexplained: float | None, eta: float) -> str | None:
         f"The reward model could not explain {unexplained:.0%} of the reward's variation. "
         f"The critic keeps {eta:.0%} of that part (η = {eta:.2f})."
     )
+
+
+def outcomes_in_words(figures: "Score", prefix: str = "") -> str | None:
+    """Returns a sentence for those of the outcomes that are known. `prefix` comes before each one's name."""
+    forms = ("success {:.0%}", "mean length {:,.1f} steps", "ended early {:.0%}")
+    values = [figures.get(prefix + name) for name in OUTCOMES]
+    known = ", ".join(form.format(value) for form, value in zip(forms, values, strict=True) if value is not None)
+    return f"{known.capitalize()}." if known else None
 
 
 def joint_curve_path(out: Path) -> Path:

@@ -25,8 +25,8 @@ from dropac.inference.spaces import Spaces
 from dropac.learner.learner import Learner
 from dropac.runs.folder import Manifest, RunFolder
 from dropac.runs.jobs import Job
-from dropac.runs.run import UserObjects
 from dropac.runs.sinks import require_tensorboard
+from dropac.runs.starting import UserObjects
 from dropac.runs.summary import Summary, final_score
 from dropac.studies.study import Combination, Study
 

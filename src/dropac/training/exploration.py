@@ -117,7 +117,7 @@ class Explorer:
         stepper = episodes.stepper
         actions, masks = stepper.spaces.actions, stepper.masks
         if self.controller is not None and (actor is None or self.safe_start is not None):
-            guides = self.controller.act(stepper.observations, is_first, actions)
+            guides = self.controller.act(stepper.observations, is_first, actions, masks)
             own = None if actor is None else self._draw(self._head(actor, values, step), masks)
             return self._near(guides, own)
         # Only an untrained actor needs the search, and only such a run warms up at its first step.

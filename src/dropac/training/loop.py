@@ -128,7 +128,7 @@ class Loop:
 
     def start_from_log(self, fingerprints: Any) -> None:
         """Takes the running statistics from the log in the buffer, whose episodes have these fingerprints."""
-        self.seen = [fingerprints]
+        self.seen = [*self.seen, fingerprints]
         layout, count = self.learner.layout, len(self.replay.rows)
         if layout.history:
             for places in np.array_split(np.arange(count), math.ceil(count / _ROWS_TO_STACK)):

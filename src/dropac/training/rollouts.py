@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from dropac.maths.streams import Purpose, stream
 LONGEST_EPISODE = 100_000
 """The most steps in an evaluation episode, for an environment that states no longer time limit."""
 _LARGEST_REWARD = 1e30
+OUTCOMES = {"success_rate": "success", "mean_length": "length", "ended_early_rate": "ended_early"}
+"""The figures that stand beside a score, each with the field of an episode whose mean it is."""
 
 Score = dict[str, Any]
 """The result of an evaluation: the fields of an `eval` record."""
@@ -28,6 +30,10 @@ class Episode(NamedTuple):
     observed_return: float = 0.0
     clean_return: float = 0.0
     length: int = 0
+    ended_early: bool = False
+    """Whether it terminated before any time limit."""
+    success: bool | None = None
+    """What its last info gave as `is_success` or `success`, if either."""
 
 
 class Episodes:
@@ -63,7 +69,7 @@ class Episodes:
             step += 1
             running[index] = self._extended(running[index], transition, step)
             if transition.terminated or transition.truncated:
-                ended[index] = running[index]
+                ended[index] = _finished(running[index], transition)
                 running[index] = Episode()
         if ended or None in self.last_transitions:
             self._require_finite(self.stepper.values, f"the reset after {self.activity} step {step}")
@@ -119,7 +125,7 @@ class Episodes:
         self._require_finite(transition.next_values, f"{self.activity} step {step}")
         if not abs(transition.reward) < _LARGEST_REWARD:
             raise _not_finite(f"{self.activity} step {step}", f"the reward is {transition.reward}")
-        observed, clean, length = episode
+        observed, clean, length = episode[:3]
         return Episode(observed + transition.observed_reward, clean + transition.clean_reward, length + 1)
 
     def _require_finite(self, values: np.ndarray, when: str) -> None:
@@ -184,15 +190,33 @@ def evaluate(
         )
 
     episodes = play(act, stepper, count, seed, watch)
-    observed, clean, lengths = map(list, zip(*episodes, strict=True))
+    clean = [episode.clean_return for episode in episodes]
+    observed = [episode.observed_return for episode in episodes]
     return {
         "mean": math.fsum(clean) / count,
         "interval": mean_interval(clean),
         "returns": clean,
         "observed_mean": math.fsum(observed) / count,
         "observed_returns": observed,
-        "lengths": lengths,
-    }
+        "lengths": [episode.length for episode in episodes],
+    } | outcomes([episode._asdict() for episode in episodes])
+
+
+def outcomes(episodes: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
+    """Returns the mean length of these episodes' records, and the shares that succeeded and that ended early.
+
+    A figure that no record states is None. An environment may speak of success only when there is one.
+    """
+    means: dict[str, float | None] = {}
+    for name, field in OUTCOMES.items():
+        stated = [episode[field] for episode in episodes if episode.get(field) is not None]
+        means[name] = sum(stated) / len(episodes) if stated else None
+    return means
+
+
+def _finished(episode: Episode, last: Transition) -> Episode:
+    success = last.info.get("is_success", last.info.get("success"))
+    return episode._replace(ended_early=not last.truncated, success=None if success is None else bool(np.all(success)))
 
 
 def _longest_episode(stepper: Stepper) -> int:

@@ -4,14 +4,16 @@ The controller acts alone during the warm-up, and its returns set the standard. 
 small. It grows while the learner does at least as well, and halves after an episode that is clearly worse.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from dropac.errors import InputError
-from dropac.inference.actions import Actions
+from dropac.inference.actions import Actions, Choices
 
 WarmupPolicy = Any
 """A function from one observation to one action, or an object with Stable-Baselines3's `predict`."""
@@ -35,22 +37,35 @@ class Controller:
         self.policy = policy
         self.states: dict[int, Any] = {}
 
-    def act(self, observations: Sequence[Any], is_first: Sequence[bool], actions: Actions) -> np.ndarray:
-        """Returns [environments, size] actions, in the unit box or one-hot."""
+    @cached_property
+    def _takes_masks(self) -> bool:
+        function = self.policy.predict if hasattr(self.policy, "predict") else self.policy
+        return "action_masks" in inspect.signature(function).parameters
+
+    def act(
+        self, observations: Sequence[Any], is_first: Sequence[bool], actions: Actions, masks: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Returns [environments, size] actions, in the unit box or one-hot. It passes on masks as `action_masks`."""
+        given = (
+            actions.users_masks(masks)
+            if masks is not None and self._takes_masks and isinstance(actions, Choices)
+            else None
+        )
         if any(is_first) and hasattr(self.policy, "reset"):
             self.policy.reset()
         steps = enumerate(zip(observations, is_first, strict=True))
-        unit = np.array([actions.to_unit(self._action(index, *step)) for index, step in steps])
+        unit = np.array([actions.to_unit(self._action(index, *step, given)) for index, step in steps])
         if unit.ndim != 2:
             raise InputError(f"The controller must return one action, of shape {actions.shape}.")
         return unit
 
-    def _action(self, index: int, observation: Any, is_first: bool) -> Any:
+    def _action(self, index: int, observation: Any, is_first: bool, masks: np.ndarray | None) -> Any:
+        options = {} if masks is None else {"action_masks": masks[index]}
         predict: Callable[..., Any] | None = getattr(self.policy, "predict", None)
         if predict is None:
-            return self.policy(observation)
+            return self.policy(observation, **options)
         state = None if is_first else self.states.get(index)
-        action, self.states[index] = predict(observation, state=state, deterministic=True)
+        action, self.states[index] = predict(observation, state=state, deterministic=True, **options)
         return action
 
 

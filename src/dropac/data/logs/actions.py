@@ -12,11 +12,14 @@ from dropac.data.logs.options import ReadOptions, listed
 from dropac.data.logs.roles import Roles
 from dropac.data.logs.table import MAX_CATEGORIES, Declared, Table
 from dropac.errors import InputError
+from dropac.inference.actions import combination_labels
 from dropac.inference.fields import label_key
 
 # Room for a probability of 1 that was computed in float32.
 _ROUNDING = 1e-6
 _MOST_VALUES_OF_A_MENU = 20
+_MOSTLY = 0.9
+"""Columns that are one-hot in more than this share of the rows are meant to be so in all."""
 _WRITTEN_BY_PROGRAMS_FOR_A_GAP = ("nan", "NaN", "NAN", "NA", "<NA>", "#N/A", "NULL", "\\N")
 
 
@@ -165,10 +168,15 @@ def _from_several_columns(table: Table, columns: dict[str, str], kind: str | Non
     codes, one_hot, whole = _decode_one_hot(table, names)
     if one_hot.all():
         return _discrete(names[0], codes, [int(suffix) if numbered else suffix for suffix in suffixes], "discrete")
-    if kind == "discrete" or (whole and (one_hot.mean() > 0.9 or not _has_decimals(table[names[0]]))):
+    if kind == "discrete" and whole and one_hot.mean() <= _MOSTLY:
+        parts = np.column_stack([table[name].finite_numbers() for name in names])
+        distinct, codes = np.unique(parts, axis=0, return_inverse=True)
+        return _discrete(names[0], codes.ravel(), combination_labels(distinct).tolist(), kind)
+    if kind == "discrete" or (whole and (one_hot.mean() > _MOSTLY or not _has_decimals(table[names[0]]))):
+        parts_remedy = "" if kind or one_hot.mean() > _MOSTLY else " If each is a choice, give --actions discrete."
         raise InputError(
             f"{table.place(int(one_hot.argmin()))}, columns {listed(names)}, is not a one-hot action: a "
-            "single 1 among zeros. Put a discrete action in one column, or give --actions continuous."
+            f"single 1 among zeros. Put a discrete action in one column, or give --actions continuous.{parts_remedy}"
         )
     return _continuous(table, columns)
 

@@ -10,7 +10,7 @@ from dropac.data.outliers import ReadingFilter, RewardSizes, describe_reading, d
 from dropac.data.replay import LoggingPolicy, Replay, RowLayout, Rows
 from dropac.data.spans import with_spans
 from dropac.errors import InputError
-from dropac.inference.actions import Actions, BoxActions, Choices
+from dropac.inference.actions import Actions, BoxActions, Choices, choices_of
 from dropac.inference.encoder import Encoder
 from dropac.inference.fields import order_by_element, order_by_name, recoded
 from dropac.inference.observations import ObservationLayout
@@ -32,10 +32,24 @@ def spaces_of(log: Log, env: Spaces | None) -> Spaces:
                 f"The log has {observations} and {actions}, but the environment has {env}. Choose or rename the "
                 "columns with --obs, or give the kind of action with --actions."
             )
-        _require_same_units(log, env.actions)
+        _require_same_units(log, env.actions, "environment")
         observations, actions = _with_parts(observations, env.observations), env.actions
     _centre(observations, log)
     return Spaces(observations, actions)
+
+
+def for_policy(log: Log, spaces: Spaces) -> Log:
+    """Returns the log with its actions as a saved policy has them. Refuses one from which it cannot learn."""
+    if spaces.observations.normalised:
+        raise InputError("The policy was trained behind a normalising wrapper, which a log lacks. Leave out --from.")
+    labels = tuple(spaces.actions.labels.tolist()) if isinstance(spaces.actions, Choices) else None
+    columns = (spaces.observations.schema or log.schema).action_columns
+    log = log.matched_to(replace(log.schema, action_columns=columns, action_labels=labels))
+    actions = _logged_actions(log)
+    if actions.taken_by(spaces.actions) is None:
+        raise InputError(f"The policy has {spaces.actions}, but the log has {actions}. Use a log of the same task.")
+    _require_same_units(log, spaces.actions, "policy")
+    return log
 
 
 def policy_values(log: Log, layout: ObservationLayout, next_step: bool = False) -> np.ndarray:
@@ -122,7 +136,17 @@ def replay_of(
     if layout.late_rewards:
         rows, usable = with_spans(rows, log.terminated | log.truncated, usable)
     logging_policy = logging_policy and logging_policy._replace(states=logging_policy.states[usable])
-    return Replay.holding(layout, layout.pack(rows)[slice(None) if usable.all() else usable], logging_policy)
+    replay = Replay.holding(layout, layout.pack(rows)[slice(None) if usable.all() else usable], logging_policy)
+    if log.available is not None and isinstance(actions, Choices):
+        replay.closed = _closed_actions(log, actions)[usable]
+    return replay
+
+
+def _closed_actions(log: Log, actions: Choices) -> np.ndarray:
+    """Returns `Replay.closed`. A log does not say what was closed after an episode's last row."""
+    closed = np.logical_not(log.available_among(actions.labels.tolist()))  # type: ignore[arg-type]
+    has_next_row = ~(log.terminated | log.truncated)
+    return np.stack([closed, np.roll(closed, -1, 0) & has_next_row[:, None]], 1)
 
 
 def _warn_of_wild_readings(log: Log) -> None:
@@ -138,17 +162,17 @@ def _place(log: Log, row: int) -> str:
 
 def _logged_actions(log: Log) -> Actions:
     if log.schema.action_labels is not None:
-        return Choices(log.schema.action_labels)
+        return choices_of(log.schema.action_labels)
     return BoxActions(*(log.action_bounds or (log.actions.min(0), log.actions.max(0))))
 
 
-def _require_same_units(log: Log, env: Actions) -> None:
-    if not isinstance(env, BoxActions):
+def _require_same_units(log: Log, actions: Actions, owner: str) -> None:
+    if not isinstance(actions, BoxActions):
         return
-    share = (np.abs(log.actions - env.centre) > 1.05 * env.radius).mean(0).max()
+    share = (np.abs(log.actions - actions.centre) > 1.05 * actions.radius).mean(0).max()
     if share > _MOST_OUT_OF_BOUNDS:
         raise InputError(
-            f"{share:.0%} of the log's actions lie outside the environment's {env}: they run from "
+            f"{share:.0%} of the log's actions lie outside the {owner}'s {actions}: they run from "
             f"{log.actions.min():.4g} to {log.actions.max():.4g}. Convert them to its units, or clip them if it does."
         )
 

@@ -177,7 +177,8 @@ def _settings_in_words(manifest: Manifest) -> dict[str, str]:
         f"{config.preset} preset": config.preset != "default",
         "from a log": manifest.from_log,
         "then online": manifest.from_log and not manifest.offline,
-        "warm-up policy": manifest.warmup_policy,
+        "from a policy": manifest.from_policy,
+        "warm-up policy": bool(manifest.warmup_policy),
     }
     settings = {name: f"{name}={value_in_words(getattr(config, name))}" for name in _METHOD_SETTINGS}
     return {fact: fact for fact, holds in facts.items() if holds} | settings
@@ -228,7 +229,7 @@ def _folder_details(methods: Mapping[Run, Method]) -> dict[Run, str]:
 
 def _depends_on_unnamed_input(run: Run, manifest: Manifest) -> bool:
     own_code = manifest.warmup_policy or "custom" in (manifest.config.target, manifest.config.schedule)
-    return own_code or manifest.from_log or run.task.startswith(UNNAMED)
+    return bool(own_code) or manifest.needs_checkpoint or run.task.startswith(UNNAMED)
 
 
 def _detail_order(detail: str) -> tuple[str, float, str]:
