@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+import stable_baselines3
 import torch
 from gymnasium import spaces
 from probes import TINY, Probe, counting, same_weights, stored_rows
@@ -248,6 +249,13 @@ def test_dropac_itself_imports_neither_stable_baselines3_nor_torch():
         "dropac.SAC('MlpPolicy', 'Pendulum-v1', verbose=1, n_steps=2).save_replay_buffer('buffer')"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_collect_records_one_of_their_models():
+    model = stable_baselines3.DQN("MlpPolicy", "CartPole-v1", buffer_size=10, seed=0)
+    log = dropac.collect(model, "CartPole-v1", episodes=3, explore=0.5)
+    follows = model.predict(log.values, deterministic=True)[0] == log.actions
+    assert np.exp(log.log_propensities) == pytest.approx(0.25 + 0.5 * follows)
 
 
 def test_her_replay_buffer_means_hindsight():

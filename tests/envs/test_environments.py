@@ -146,7 +146,8 @@ def test_a_warmup_policy_replaces_random_actions(tmp_path):
         dropac.resume(tmp_path, env=env)
     with pytest.warns(UserWarning, match="new episode"):
         dropac.resume(tmp_path, env=env, warmup_policy=gentle).learn(100)
-    assert set(np.ravel(env.actions[:50])) == {2} and len(set(np.ravel(env.actions[50:]))) > 50
+    assert set(np.ravel(env.actions[:50])) == {2} and len(set(np.ravel(env.actions[50:]))) > 20
+    assert np.ravel(env.actions[50:]) == pytest.approx(2, abs=0.3)
 
 
 @pytest.mark.parametrize("ending", ["close", "fault", "refusal", "dropped"])

@@ -19,7 +19,9 @@ from dropac.runs.starting import UserObjects
 
 def job(path, env="Pendulum-v1", steps=400, **options):
     folder = RunFolder(path)
-    config = Config.from_options(TINY | {"eval_every": 0, "log_every": 100} | options, "CartPole" in env)
+    config = Config.from_options(
+        TINY | {"eval_every": 0, "log_every": 100} | options, env in ("CartPole-v1", "rigs:Doors")
+    )
     folder.create(Manifest(config, env, steps))
     return Job(folder, steps, UserObjects(env), final_episodes=1, curve=False)
 

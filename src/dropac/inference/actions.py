@@ -129,7 +129,7 @@ class Choices:
         """Each choice as the environment takes it."""
 
     def from_unit(self, one_hot: np.ndarray) -> np.ndarray:
-        return self._table.take(one_hot.argmax(-1), axis=0)
+        return self.labels[one_hot.argmax(-1)]
 
     def to_unit(self, action: Any) -> np.ndarray:
         return (self.indices(action)[..., None] == np.arange(self.size)).astype(np.float32)
@@ -209,6 +209,10 @@ class Combinations(Choices):
         counts = np.ptp(parts, axis=0) + 1
         self.mask_size = int(counts.sum())
         self._places_in_mask = parts - parts.min(0) + counts.cumsum() - counts
+
+    def from_unit(self, one_hot: np.ndarray) -> np.ndarray:
+        # Indexing would give the caller a view of the table.
+        return self._table.take(one_hot.argmax(-1), axis=0)
 
     def labelled(self, action: Any) -> np.ndarray:
         values = np.asarray(action)

@@ -209,8 +209,10 @@ def outcomes(episodes: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
     """
     means: dict[str, float | None] = {}
     for name, field in OUTCOMES.items():
-        stated = [episode[field] for episode in episodes if episode.get(field) is not None]
-        means[name] = sum(stated) / len(episodes) if stated else None
+        # The records of an older release lack some fields.
+        values = [episode[field] for episode in episodes if field in episode]
+        stated = [value for value in values if value is not None]
+        means[name] = sum(stated) / len(values) if stated else None
     return means
 
 
