@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dropac.envs import noise as noise
     from dropac.errors import DropacError as DropacError
     from dropac.inference.export import export_onnx as export_onnx
+    from dropac.inference.export import onnx_inputs as onnx_inputs
     from dropac.inference.policy import Policy as Policy
     from dropac.inference.policy import load as load
     from dropac.learner import targets as targets
@@ -44,6 +45,7 @@ _HOMES = {
     "resume": "agents.agent",
     "DropacError": "errors",
     "export_onnx": "inference.export",
+    "onnx_inputs": "inference.export",
     "Policy": "inference.policy",
     "load": "inference.policy",
 }

@@ -20,7 +20,7 @@ UNIT = spaces.Box(-1, 1, (1,))
 
 
 def log_of(rows=40, **columns):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(100)
     steps = {"action": rng.uniform(-1, 1, rows), "reward": rng.normal(size=rows), "action_prob": np.full(rows, 0.5)}
     return dropac.read_log(steps | columns, obs=list(columns), one_step=True)
 

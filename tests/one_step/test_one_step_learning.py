@@ -215,3 +215,40 @@ def test_a_number_of_steps_trains_the_actor_critic():
     with pytest.warns(UserWarning, match="stops by itself"):
         agent.learn(32)
     assert (agent.num_timesteps, agent.policy.trees, agent.config.seed) == (32, None, seed)
+
+
+def test_a_single_action_has_the_value_of_that_constant():
+    table = offers()
+    table["reward"] = np.random.default_rng(0).normal(table.Spend + (table.action == "call"))
+    own, constant = dropac.ope.evaluate(table, [learned(read(table)), "constant:call"], outcome_model="linear").policies
+    assert (own.value, own.interval) == (constant.value, constant.interval)
+
+
+def test_a_false_trial_does_not_teach_an_action_where_it_was_never_tried():
+    table = offers()
+    table["action"] = np.where(table.Spend > 0, "call", "none")
+    table["reward"] = 5 * (table.Spend > 0) + table.index % 2
+    with pytest.warns(UserWarning, match="'spend' predicts the action"):
+        assert learned(read(table)).predict({"age": 30, "region": "east", "spend": -1})[0] == "none"
+
+
+def test_new_rows_reach_predict_and_onnx_in_any_form(policy, tmp_path):
+    import polars as pl
+
+    new = offers(200, seed=1)[OBS].replace("east", "west")
+    with pytest.warns(UserWarning, match="never saw 'west'"):
+        actions = policy.predict(new)[0]
+        for form in (new, new.to_dict("records"), pl.from_pandas(new).lazy()):
+            assert (policy.predict(form)[0] == actions).all()
+            assert (exported(policy, tmp_path / "p.onnx", **dropac.onnx_inputs(policy, form)) == actions).all()
+    with pytest.raises(dropac.DropacError, match="onnx_inputs"):
+        dropac.read_log(new, like=policy)
+
+
+def test_a_log_read_like_a_policy_has_its_one_hot_columns(policy):
+    table = offers(200, seed=1)
+    fewer = table[table.Region != "east"]
+    features = dropac.onnx_inputs(policy, fewer)["observation"]
+    np.testing.assert_array_equal(dropac.read_log(fewer, like=policy).observations, features)
+    other = dropac.read_log(table.replace("east", "west"), like=policy)
+    assert other.schema.observation_columns[1].categories == ("east", "north", "south", "west")

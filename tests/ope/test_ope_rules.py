@@ -76,6 +76,7 @@ def test_a_constant_and_its_cost():
         (lambda table: table["agee"], "KeyError: 'agee'"),
         (lambda table: table["reward"], "KeyError: 'reward'"),
         (lambda age, twon: age, "Did you mean 'town'"),
+        (lambda agee: np.where(agee > 50, "call", "letter"), "parameter 'agee' names no column"),
     ],
 )
 def test_mistakes_in_a_rule(policy, words):
@@ -187,3 +188,76 @@ def test_the_page_of_a_value_that_is_not_reliable(tmp_path):
     evaluate(read(with_closed_calls(), propensity=None, available="open_*"), "uniform", report=tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert "cannot be judged" in page and "Balance" in page and "was not open" in page
+
+
+def by_parts(table):
+    return pd.concat([pd.Series("call", table.index[table.Age > 50]), pd.Series("letter", table.index[table.Age < 50])])
+
+
+SHUFFLED = TABLE.sample(frac=1, random_state=0)
+NAMED = TABLE.set_axis([f"customer {row}" for row in TABLE.index])
+
+
+@pytest.mark.parametrize(
+    ("table", "policy"),
+    [
+        (TABLE, by_parts),
+        (TABLE, by_parts(TABLE)),
+        (TABLE, CHANCES.sort_values("call")),
+        (TABLE, lambda table: table.groupby("town").plan.apply(lambda plans: plans)),
+        (NAMED, by_parts(NAMED)),
+        (SHUFFLED, by_parts),
+        (SHUFFLED, by_parts(SHUFFLED)),
+        (SHUFFLED, SHUFFLED.plan),
+        (SHUFFLED, lambda table: SHUFFLED.plan),
+    ],
+)
+def test_a_series_goes_by_its_index(table, policy):
+    assert evaluate(read(table), policy).value == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("table", "policy"), [(SHUFFLED, pd.Series(SHUFFLED.plan.to_numpy())), (dict(TABLE), by_parts(TABLE))]
+)
+def test_an_index_that_could_mean_either_order_is_refused(table, policy):
+    with pytest.raises(InputError, match="by index or by position"):
+        evaluate(read(table), policy)
+
+
+@pytest.mark.parametrize("reading", [{}, {"dtype": str, "keep_default_na": False}])
+@pytest.mark.parametrize("labels", [("01234", "99999"), ("None", "gold"), ("TRUE", "FALSE"), (" a", " b"), ("1", "2")])
+@pytest.mark.parametrize("imputes", [False, True])
+def test_a_pipeline_gets_categories_as_it_was_fitted_on_them(tmp_path, labels, reading, imputes):
+    from sklearn.compose import make_column_transformer
+    from sklearn.impute import SimpleImputer
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+    from sklearn.tree import DecisionTreeClassifier
+
+    TABLE.assign(code=np.where(TABLE.Age > 50, *labels)).to_csv(tmp_path / "log.csv", index=False)
+    theirs = pd.read_csv(tmp_path / "log.csv", **reading)[["town", "code"]]
+    steps = [SimpleImputer(strategy="constant")] if imputes and theirs.code.dtype != bool else []
+    encoder = make_column_transformer((make_pipeline(*steps, OneHotEncoder(handle_unknown="ignore")), ["code"]))
+    for plan in (TABLE.plan, TABLE.plan.map({"call": "letter", "letter": "call"})):
+        model = make_pipeline(encoder, DecisionTreeClassifier()).fit(theirs, plan)
+        weights = evaluate(read(tmp_path / "log.csv", obs=["town", "code"]), model).log_weights
+        assert np.array_equal(weights > 0, TABLE.action == plan)
+
+
+def test_a_model_that_fails_is_reported_in_words():
+    from sklearn.tree import DecisionTreeClassifier
+
+    model = DecisionTreeClassifier().fit(TABLE[["Age"]].rename(columns={"Age": "town"}), TABLE.plan)
+    with pytest.raises(InputError, match=r"The model failed.*could not convert"):
+        evaluate(read(TABLE), model)
+
+
+def test_one_answer_is_for_one_row():
+    log = read(TABLE)
+    assert evaluate(log, lambda row: "call").value == evaluate(log, "constant:call").value
+    assert evaluate(log, lambda row: "call" if "Age" in row and row["Age"] > 50 else "letter").value > 0.999
+
+
+def test_a_polars_table_gives_rules_a_polars_frame():
+    table = pl.from_pandas(TABLE.assign(town=TABLE.town.where(TABLE.Age > 50), day="2024-01-31"))
+    assert evaluate(read(table), lambda table: np.where(table["town"].is_null(), "letter", "call")).value > 0.999

@@ -8,9 +8,12 @@ from scipy.special import softmax
 from scipy.stats import norm
 
 import dropac
+from dropac.data.outliers import missing_marks
 from dropac.ope import evaluate
-from dropac.ope.behaviour import training_propensities
+from dropac.ope.behaviour import dependence_fault, training_propensities
+from dropac.ope.confounding import balance
 from dropac.ope.values import FitOptions
+from dropac.ope.weights import Weights
 
 
 def bandit(rows=2000, behaviour=((0.6, 0.3, 0.1), (0.1, 0.3, 0.6)), rates=(0.2, 0.5, 0.8), **changes):
@@ -240,3 +243,75 @@ def test_networks_are_fitted_on_the_chosen_device(monkeypatch):
     for log in (dosing(), replace(dosing(), log_propensities=None)):
         with pytest.raises(dropac.DropacError, match="asked for cuda"):
             evaluate(log, "uniform", device="cuda")
+
+
+def trial(assign=lambda x, rng: rng.integers(2, size=len(x)), **changes):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2000, 4))
+    return {"obs": x, "action": 1 * assign(x, rng), "reward": rng.normal(10, 2, 2000).round(2)} | changes
+
+
+def of_trial(table, policy="constant:1", **options):
+    log = dropac.read_log(table, **{"one_step": True, "propensity": "uniform"} | options)
+    return evaluate(log, policy, outcome_model="linear", assume_no_confounding=True)
+
+
+@pytest.mark.parametrize(
+    ("assign", "cause"),
+    [
+        (lambda x, rng: x[:, 2] > 0, "the column 'obs_2' predicts"),
+        (lambda x, rng: rng.random(len(x)) < np.where(x[:, 2] > 0, 0.7, 0.3), "the column 'obs_2' predicts"),
+        (lambda x, rng: x[:, 0] * x[:, 1] > 0, "the observations predict"),
+    ],
+)
+def test_a_stated_trial_in_which_the_observations_predict_the_action(assign, cause):
+    log = dropac.read_log(trial(assign), one_step=True, propensity="uniform")
+    assert cause in dependence_fault(log, None)
+
+
+def test_such_a_trial_is_not_reliable_and_a_true_one_is():
+    assert doubted(of_trial(trial(lambda x, rng: x[:, 2] > 0)), "predicts the action")
+    assert of_trial(trial()).reliable
+
+
+def test_a_dose_that_an_observation_set_is_not_uniform():
+    for assign, is_false in ((lambda x, rng: norm.cdf(x[:, 0]), True), (lambda x, rng: rng.random(len(x)), False)):
+        assert bool(dependence_fault(dropac.read_log(trial(assign), one_step=True, propensity=1), None)) == is_false
+
+
+@pytest.mark.parametrize("rows", [50, 1200])
+@pytest.mark.parametrize("column", ["reward", "cost"])
+def test_marks_are_found_before_costs_are_subtracted(column, rows):
+    table = trial(cost=np.linspace(0, 1, 2000) / 3)
+    table[column][:rows] = -9999
+    result = of_trial(table, cost="cost", action_cost={1: 0.7})
+    assert doubted(result, f"The {column} is -9999 in {rows:,} rows")
+
+
+@pytest.mark.parametrize(
+    ("amounts", "marks"),
+    [
+        ([0, 800, 5000, -9999], 1),
+        ([1, 2, -999, -9999], 2),
+        ([0, 999], 0),
+        ([499, 999, 1999], 0),
+        ([-400, -300, 5, -999], 0),
+    ],
+)
+def test_nines_are_marks_only_far_from_the_rest(amounts, marks):
+    assert missing_marks(np.array(amounts, float)).sum() == marks
+
+
+def test_a_large_offset_leaves_the_difference_as_it_is():
+    table = trial()
+    plain, shifted = (of_trial(table | {"reward": table["reward"] + offset}) for offset in (0, 1e9))
+    assert shifted.difference_interval == pytest.approx(plain.difference_interval, abs=0.005)
+
+
+def test_a_few_gaps_or_flags_are_no_imbalance_but_many_are():
+    for rows, is_imbalance in ((5, False), (200, True)):
+        is_odd = np.arange(2000) < rows
+        table = trial()
+        table["obs"] = np.column_stack([np.where(is_odd, np.nan, table["obs"][:, 0]), is_odd])
+        weights = Weights(dropac.read_log(table, one_step=True), np.where(is_odd, np.log(10), 0), 1)
+        assert [each.after > 0.25 for each in balance(weights, np.zeros(2000))] == [is_imbalance] * 2

@@ -5,7 +5,6 @@ has no gap, however large it gets, and a standard deviation cannot find them bec
 """
 
 import math
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ _WILD_REWARD_GAP = 10_000
 _USUAL_SHARE = 0.8
 """At least this share of the values is usual."""
 _ROWS_TO_START_FROM = 10_000
+_NINES = [round(10**digits - 10**-decimals, 6) for digits in range(3, 16) for decimals in range(7 if digits < 9 else 1)]
 
 
 class Outlier(NamedTuple):
@@ -136,11 +136,16 @@ class RewardSizes:
         return None
 
 
-def missing_marks(rewards: np.ndarray) -> np.ndarray:
-    """Returns which of a log's rewards are far larger than the rest and all nines, such as −9999."""
-    sizes = np.abs(rewards)
-    large = np.unique(sizes[sizes > largest_usual(sizes, 0.0, _LARGE_REWARD_GAP)])
-    return np.isin(sizes, [size for size in large if re.fullmatch(r"9{3,}(\.9+)?", f"{size:.15g}")])
+def missing_marks(amounts: np.ndarray) -> np.ndarray:
+    """Returns which of a log's amounts are all nines, such as −9999, and far from the rest, however many they are."""
+    # Rounding undoes the error of subtracting a cost and adding it again.
+    are_nines = np.isin(np.abs(amounts).round(6), _NINES)
+    rest = amounts[~are_nines]
+    if not are_nines.any() or not rest.any():
+        return np.zeros(len(amounts), bool)
+    is_far = np.abs(amounts) > _LARGE_REWARD_GAP * largest_usual(np.abs(rest), 0.0, _LARGE_REWARD_GAP)
+    # Among sales in the thousands, −9999 is not large, but it is the only large loss.
+    return are_nines & (is_far | (amounts < _LARGE_REWARD_GAP * min(rest.min(), 0)))
 
 
 def describe_reading(name: str, value: float, place: str) -> str:

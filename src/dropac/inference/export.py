@@ -99,6 +99,20 @@ def export_onnx(policy: "Policy | Agent", path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
+def onnx_inputs(policy: "Policy | Agent", observation: Any) -> dict[str, np.ndarray]:
+    """Returns observations as the exported model takes them: a batch for each of its observation inputs, by name.
+
+    Args:
+        policy: The agent or policy that was exported.
+        observation: One observation or a batch. For a policy from a log: named columns, such as a data frame.
+    """
+    policy = policy if isinstance(policy, Policy) else policy.policy
+    layout = policy.spaces.observations
+    arrays = [part.flatten(observation) for part in layout.parts] or [layout.features(observation)]
+    pairs = zip(_observation_ports(policy), arrays, strict=True)
+    return {port.name: array.reshape(-1, *port.shape).astype(port.dtype) for port, array in pairs}
+
+
 def input_ports(policy: Policy) -> list[Port]:
     """Returns the model's inputs. A policy that was trained with open actions must be told them."""
     actions = policy.spaces.actions

@@ -152,12 +152,21 @@ class ObservationLayout:
         """Returns fresh values: [columns] for one observation, [n, columns] for a batch."""
         if type(observation) is np.ndarray and observation.shape == self._plain_shape:
             return observation.astype(np.float32)
+        observation = _as_columns(observation)
         cells = self._named_cells(observation)
         if cells is not None:
             return self._from_cells(cells)
         if self.parts:
             return self.from_numbers(self.flatten(observation))
         return self._from_row(observation)
+
+    def features(self, table: Any) -> np.ndarray:
+        """Returns named columns as [n, row_size] rows of the training log's `observations`."""
+        cells = self._named_cells(_as_columns(table))
+        if cells is None:
+            raise InputError(f"A {type(table).__name__} has no named columns. Give a data frame, a dict or records.")
+        values = np.atleast_2d(self._values_of(cells))
+        return Encoder.identity([column.n_one_hot for column in self.columns]).one_hot(values)
 
     def flatten(self, observation: Any) -> np.ndarray:
         """Returns a copy of the parts' numbers, side by side."""
@@ -293,11 +302,14 @@ class ObservationLayout:
         return any(re.match(r"\d+_", column.key) for column in self.columns)
 
     def _from_cells(self, cells: Sequence[Any]) -> np.ndarray:
+        return self.centred(self._values_of(cells))
+
+    def _values_of(self, cells: Sequence[Any]) -> np.ndarray:
         arrays = list(map(np.asarray, cells))
         if len({each.shape for each in arrays}) > 1 or arrays[0].ndim > 1:
             raise InputError("The observation columns differ in length. Give each one value a row.")
         values = [self._encoded(column, each) for column, each in zip(self.columns, arrays, strict=True)]
-        return self.centred(np.ascontiguousarray(np.array(values).T))
+        return np.ascontiguousarray(np.array(values).T)
 
     def _encoded(self, column: Column, cells: np.ndarray) -> np.ndarray:
         """Returns a column's values, and reports a category or a gap that training never showed."""
@@ -308,10 +320,10 @@ class ObservationLayout:
                 raise InputError(f"Column {column.name!r} holds {label!r}, which is outside its space.")
             warnings.warn(
                 f"The policy never saw {label!r} in column {column.name!r}, and takes it as none of the categories.",
-                stacklevel=7,
+                stacklevel=8,
             )
         if column.fills_unseen_gaps and np.count_nonzero(np.isnan(values)):
-            warnings.warn(column.unseen_gap_note(), stacklevel=7)
+            warnings.warn(column.unseen_gap_note(), stacklevel=8)
         return values
 
     def _from_row(self, observation: Any) -> np.ndarray:
@@ -332,6 +344,14 @@ class ObservationLayout:
                 values if self.preparation.only_fills else self._inside(values, 0, UNKNOWN_CATEGORY)
             )
         return self.from_numbers(row.astype(np.float64))
+
+
+def _as_columns(observation: Any) -> Any:
+    """Returns a list of records as a dict of columns, and a lazy Polars frame as a full one."""
+    if isinstance(observation, list) and observation and all(isinstance(each, Mapping) for each in observation):
+        names = dict.fromkeys(name for record in observation for name in record)
+        return {name: [record.get(name) for record in observation] for name in names}
+    return observation.collect() if type(observation).__name__ == "LazyFrame" else observation
 
 
 def _by_name(observation: Any, nested_tuple: bool) -> dict[str, Any] | None:

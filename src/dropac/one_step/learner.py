@@ -21,7 +21,7 @@ from dropac.one_step.boosting import Term, TermFitter
 from dropac.one_step.features import Features
 from dropac.one_step.menu import Menu
 from dropac.one_step.trust import Evidence, trust_and_offsets
-from dropac.ope.behaviour import stated_fault
+from dropac.ope.behaviour import dependence_fault, stated_fault
 from dropac.ope.episodes import chunks
 from dropac.ope.values import Table
 
@@ -135,7 +135,8 @@ class _Learner:
         """Returns the model of where each action is supported, and the chance of each row's action or level."""
         log, taken = self.log, self.menu.taken
         stated = log.log_propensities if log.discrete else None
-        is_uniform = stated is not None and np.allclose(np.exp(stated) * self.open.sum(1), 1, atol=0.02)
+        fault = "The log has no propensities" if stated is None else dependence_fault(log, None)
+        is_uniform = stated is not None and not fault and np.allclose(np.exp(stated) * self.open.sum(1), 1, atol=0.02)
         sample = self._sample(np.arange(len(log)), _MOST_SCORES // 10)
         model = Ensemble.side_by_side([self._chance_of(each, sample, is_uniform) for each in range(self.menu.size)])
         fitted = np.empty(len(log))
@@ -145,9 +146,7 @@ class _Learner:
         least = min(0.6 * np.sort(fitted)[min(_SUPPORTING_ROWS, len(log) // 20)], _ALWAYS_SUPPORTED)
         was_taken = np.bincount(taken, minlength=self.menu.size) > 0
         support = model._replace(bias=np.where(was_taken, model.bias - logit(least), -1e9).astype(np.float32))
-        fault = "The log has no propensities"
-        if stated is not None:
-            fault = stated_fault(log, Table.of_one_state(log), lambda: float(np.log(fitted).mean())) or ""
+        fault = fault or stated_fault(log, Table.of_one_state(log), lambda: float(np.log(fitted).mean()))
         if fault and log.discrete:
             warnings.warn(f"{fault}, so those of a behaviour policy fitted to the log are used.", stacklevel=6)
         return support, fitted if fault or stated is None else np.exp(stated)

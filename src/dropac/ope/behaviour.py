@@ -1,6 +1,6 @@
 """The logging policy's propensities: the log's own where they can be believed, and else a fitted policy's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,7 +12,8 @@ from dropac.data.replay import LoggingPolicy
 from dropac.inference.fields import Column
 from dropac.maths.distributions import Categorical
 from dropac.maths.streams import Purpose, stream
-from dropac.ope.episodes import chunks, folds, largest_design_effect, on_rows, rows_in
+from dropac.ope.episodes import chunks, folds, horizon, largest_design_effect, on_rows, rows_in
+from dropac.ope.regressors import guessed_actions
 from dropac.ope.values import PSEUDO_COUNTS, FitOptions, Table, fold_count
 from dropac.ope.weights import ActionRange
 
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
 _STANDARD_ERRORS = 4.5
 """Many cells are tested, and true propensities must almost never fail."""
 _ACTION_GROUPS = 8
+_MOST_SEARCHED_ROWS = 40_000
+_MOST_SEARCHED_COLUMNS = 200
+_MOST_SEARCHED_CELLS = 1_000_000
+_MOST_GUESSED_ACTIONS = 12
+_FEWEST_GUESSED_ROWS = 100
 
 
 class Propensities(NamedTuple):
@@ -65,6 +71,7 @@ def _believed(log: Log, table: Table | None, fit: Callable[[], Propensities]) ->
         return fit()
     fit = cache(fit)
     fault = stated_fault(log, table, lambda: float(fit().log_propensities.mean()))
+    fault = fault or dependence_fault(log, table)
     return fit()._replace(fault=fault) if fault else Propensities(log.log_propensities)
 
 
@@ -86,19 +93,66 @@ def stated_fault(log: Log, table: Table | None, fitted_likelihood: Callable[[], 
     return None
 
 
+def dependence_fault(log: Log, table: Table | None) -> str | None:
+    """Returns, as half a sentence, what predicts the actions better than the log's own propensities allow, or None.
+
+    It finds what counting in each state cannot, where states seldom recur.
+    """
+    if table is not None and table.is_well_filled:
+        return None
+    rows = np.arange(0, len(log), 1 + len(log) // _MOST_SEARCHED_ROWS)
+    design_effect = largest_design_effect(log)
+    for actions, stated in _choices(log, rows):
+        for cause, groups in _groupings(log, rows, actions, stated):
+            shape = int(groups.max()) + 1, int(actions.max()) + 1
+            is_small = shape[0] * shape[1] <= _MOST_SEARCHED_CELLS
+            if is_small and _taken_too_often(Table(groups, actions, shape), stated, design_effect) is not None:
+                return f"The propensities disagree with the actions: {cause} the action better than they allow"
+    return None
+
+
+def _choices(log: Log, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields discrete actions with their stated log propensities. A uniform continuous action gives its quarter."""
+    stated = log.log_propensities
+    assert stated is not None
+    if log.discrete:
+        yield log.actions[rows], stated[rows]
+    elif np.ptp(stated) < 1e-9 and _fills_the_range(log, stated[0]):
+        span = ActionRange.of(log)
+        for dimension in np.flatnonzero(span.varying)[:_ACTION_GROUPS]:
+            edges = np.linspace(span.low[dimension], span.high[dimension], 5)[1:-1]
+            yield np.digitize(log.actions[rows, dimension], edges), np.full(len(rows), np.log(1 / 4))
+
+
+def _groupings(log: Log, rows: np.ndarray, actions: np.ndarray, stated: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields ways to group the rows by what was known before the action: by each column, and by a model's guess."""
+    for place, column in enumerate(log.schema.observation_columns[:_MOST_SEARCHED_COLUMNS]):
+        _, codes, counts = np.unique(log.values[rows, place], return_inverse=True, return_counts=True)
+        ranks = (counts.cumsum() - counts / 2)[codes] / len(rows)
+        for groups in [codes] if column.categories or len(counts) <= 10 else [2 * ranks, 10 * ranks]:
+            yield f"the column {column.name!r} predicts", groups.astype(int)
+    is_trial = horizon(log) == 1 and (np.ptp(stated) < 1e-9 or log.schema.reading.get("propensity") == "uniform")
+    if is_trial and len(rows) >= _FEWEST_GUESSED_ROWS and 0 < actions.max() < _MOST_GUESSED_ACTIONS:
+        yield "the observations predict", guessed_actions(log, rows, actions)
+
+
 def _could_be_constant(log: Log, stated: float, fitted_likelihood: Callable[[], float]) -> bool:
     """A constant is right only for a policy that is uniform, in every state, over as many actions as it implies."""
     if log.schema.action_labels is not None:
         return -stated > float(np.log(len(log.schema.action_labels))) - 0.01 or fitted_likelihood() > stated - 0.15
-    span = ActionRange.of(log)
-    dimensions = span.varying.sum()
-    slack = 1 / np.sqrt(len(log))
-    evenness = (span.spread * np.sqrt(12))[span.varying] / (span.high - span.low)[span.varying]
-    fills_the_range = abs(stated + span.log_volume) <= dimensions * (0.01 + 3 * slack)
-    if fills_the_range and (abs(evenness - 1) < 0.02 + 2 * slack).all():
+    if _fills_the_range(log, stated):
         return True
     # Uniform noise around a moving centre, which a fitted density should approach from below.
-    return stated != 0 and -0.35 * dimensions < fitted_likelihood() - stated < 0.05
+    return stated != 0 and -0.35 * ActionRange.of(log).varying.sum() < fitted_likelihood() - stated < 0.05
+
+
+def _fills_the_range(log: Log, stated: float) -> bool:
+    """Whether continuous actions are spread evenly over a range that has this log density."""
+    span = ActionRange.of(log)
+    slack = 1 / np.sqrt(len(log))
+    evenness = (span.spread * np.sqrt(12))[span.varying] / (span.high - span.low)[span.varying]
+    has_the_volume = abs(stated + span.log_volume) <= span.varying.sum() * (0.01 + 3 * slack)
+    return bool(has_the_volume and (abs(evenness - 1) < 0.02 + 2 * slack).all())
 
 
 def _taken_too_often(cells: Table, stated: np.ndarray, design_effect: float) -> int | None:

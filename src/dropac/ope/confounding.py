@@ -30,15 +30,17 @@ def balance(weights: Weights, log_propensities: np.ndarray) -> list[Balance]:
 def _imbalance(column: Column, values: np.ndarray, weights: np.ndarray) -> float:
     """Returns the largest standardised mean difference: of the numbers, of their gaps, or of a common category."""
     if column.categories is None:
-        known = ~np.isnan(values)
-        return max(_standardised_difference(values[known], weights[known]), _standardised_difference(known, weights))
+        gaps = np.isnan(values)
+        filled = np.where(gaps, 0 if gaps.all() else np.nanmean(values, dtype=float), values)
+        return max(_standardised_difference(filled, weights), _standardised_difference(gaps, weights))
     categories, counts = np.unique(values, return_counts=True)
     common = categories[counts >= _LEAST_CATEGORY_SHARE * len(values)]
     return max((_standardised_difference(values == category, weights) for category in common), default=0.0)
 
 
 def _standardised_difference(values: np.ndarray, weights: np.ndarray) -> float:
-    if not weights.any() or values.min() == values.max():
+    # A gap or a flag in a few rows has so small a spread that the weights of those rows would seem a large difference.
+    if not weights.any() or (values != np.median(values.astype(float))).mean() < _LEAST_CATEGORY_SHARE:
         return 0.0
     centred = values - values.mean(dtype=float)
     return float(abs(weights @ centred) / weights.sum() / centred.std())

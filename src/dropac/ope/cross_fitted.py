@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dropac.data.logs.fingerprints import Fingerprints, Hashes, episode_fingerprints, seen_episodes
+from dropac.data.logs.fingerprints import NOT_FOUND, Fingerprints, Hashes, episode_fingerprints, seen_episodes
 from dropac.data.logs.log import Log, action_order, unknown_categories
 from dropac.errors import InputError
 from dropac.inference.fields import LogSchema
@@ -36,11 +36,13 @@ def held_out_actions(log: Log, policy: Policy) -> HeldOutActions | None:
     """
     if policy.cross_fit is None or policy.spaces.actions.discrete != log.discrete:
         return None
-    seen = seen_episodes(log, policy.seen)
+    seen = seen_episodes(log, policy.seen, are_scored=True)
     if not seen.episodes.any():
         return None
     rows = log.starts[:-1][seen.episodes]
-    places = _places(log.select(seen.episodes) if len(rows) < len(log) else log, policy.seen[0])
+    places = seen.edited[seen.episodes]
+    if (exact := seen.episodes & (seen.edited == NOT_FOUND)).any():
+        places[places == NOT_FOUND] = _places(log if exact.all() else log.select(exact), policy.seen[0])
     folds = np.full(len(log), UNSEEN)
     folds[rows] = policy.cross_fit.folds[places]
     fresh = np.flatnonzero(folds == UNSEEN)

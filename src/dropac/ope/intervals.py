@@ -68,7 +68,7 @@ class Draws:
     def __sub__(self, other: "Draws") -> "Draws":
         large_term = Sides(*np.maximum(self.large_term, other.large_term[::-1]))
         # Two equal values differ by rounding, in the same way in every resample.
-        rounding = 1e-9 * abs(float(self.values[0]))
+        rounding = 1e-12 * abs(float(self.values[0]))
         bias = self.bias.plus(Sides(*other.bias[::-1])).plus(Sides(rounding, rounding))
         return Draws(self.values - other.values, min(self.degrees, other.degrees), large_term, bias)
 

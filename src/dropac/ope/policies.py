@@ -10,13 +10,11 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
-from numpy.typing import ArrayLike
 
 from dropac.data.logs.log import Log, action_order, unknown_categories
 from dropac.data.logs.rows import policy_values
 from dropac.envs.spaces import describe
 from dropac.errors import InputError, fault_in_words
-from dropac.inference.actions import Combinations, choices_of, combination_labels
 from dropac.inference.fields import LogSchema
 from dropac.inference.policy import BEST_FILE, POLICY_FILE, Policy, find_policy_file, load
 from dropac.maths.distributions import Categorical
@@ -34,7 +32,8 @@ from dropac.ope.decisions import (
 )
 from dropac.ope.episodes import chunks
 from dropac.ope.histories import policy_inputs
-from dropac.ope.rules import BY_POSITION, Listed, as_array, is_listed, model_frames, observations_of, ways_to_call
+from dropac.ope.model_frames import model_frames
+from dropac.ope.rules import BY_POSITION, Listed, for_rows, is_listed, misspelling, observations_of, ways_to_call
 
 UNIFORM = "uniform"
 
@@ -108,7 +107,15 @@ def decide(
         return uniform_decisions(log, rng)
     if isinstance(policy, Listed):
         return _of_output(log, policy.entries.__getitem__, _batches(log), False, rng)
-    decisions = _of_users_policy(log, policy, stochastic, rng, groups)
+    try:
+        decisions = _of_users_policy(log, policy, stochastic, rng, groups)
+    except (ValueError, TypeError) as fault:
+        if isinstance(fault, InputError) or not hasattr(policy, "n_features_in_"):
+            raise
+        raise InputError(
+            f"The model failed on the log's columns: {fault_in_words(fault)}. Give its predictions in its place, as in "
+            "model.predict(table)."
+        ) from fault
     names = log.schema.feature_names
     if hasattr(policy, "n_features_in_") and not hasattr(policy, "feature_names_in_") and len(names) > 1:
         order = ", ".join(names[:12]) + (", …" if len(names) > 12 else "")
@@ -146,16 +153,22 @@ def _of_function(
         try:
             act = partial(_output_for, log, call)
             return _of_output(log, act, batches if way == BY_POSITION else large, sampled, rng)
-        except InputError:
-            raise
+        except InputError as error:
+            raise InputError(f"{error}{misspelling(log, function)}") from error
         except Exception as fault:
             faults[way] = fault
     found = " ".join(f"Given {way}: {fault_in_words(fault)}." for way, fault in faults.items())
-    raise InputError(f"The policy's function failed. {found}") from next(iter(faults.values()))
+    raise InputError(f"The policy's function failed. {found}{misspelling(log, function)}") from next(
+        iter(faults.values())
+    )
 
 
 def _output_for(log: Log, call: OfRows, rows: np.ndarray) -> np.ndarray:
-    return for_rows(log, call(rows), rows)
+    output = for_rows(log, call(rows), rows)
+    if output.ndim == 0:
+        # It may be a rule for one row that happens not to fail on many, so its answer must not stand for them all.
+        raise ValueError("it returned one value, and not one for each row")
+    return output
 
 
 def _of_output(log: Log, act: OfRows, batches: list[np.ndarray], sampled: bool, rng: np.random.Generator) -> Decisions:
@@ -229,16 +242,6 @@ def _of_continuous_dropac_policy(
     )
 
 
-def for_rows(log: Log, output: ArrayLike, rows: np.ndarray) -> np.ndarray:
-    """Returns a user's output for these rows. A function may ignore its input and give one for the whole log."""
-    array = as_array(output, log)
-    if log.discrete and array.ndim > 1 and array.dtype.kind in "biu":
-        actions = choices_of(log.schema.action_labels or ())
-        if isinstance(actions, Combinations) and actions.shape == (array[0].size,):
-            array = combination_labels(array.reshape(len(array), -1))
-    return array[rows] if array.shape[:1] == (len(log),) and len(rows) < len(log) else array
-
-
 def _predict(log: Log, model: Any, stochastic: bool) -> OfRows:
     observations = _model_inputs(log, model)
     flag = {"deterministic": not stochastic} if "deterministic" in inspect.signature(model.predict).parameters else {}
@@ -253,7 +256,7 @@ def _predict(log: Log, model: Any, stochastic: bool) -> OfRows:
 def _model_inputs(log: Log, model: Any) -> OfRows:
     """Returns the function that gives rows in the form that the model reads: by name wherever it has names."""
     if hasattr(model, "feature_names_in_"):
-        return model_frames(log, [str(name) for name in model.feature_names_in_])
+        return model_frames(log, model)
     space = getattr(model, "observation_space", None)
     if isinstance(space, spaces.Dict | spaces.Tuple | spaces.Discrete | spaces.MultiDiscrete):
         layout = describe(space, spaces.Discrete(1)).observations

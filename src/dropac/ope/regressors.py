@@ -18,6 +18,7 @@ from dropac.errors import InputError
 from dropac.maths.streams import Purpose, derived_seed, stream
 from dropac.ope.decisions import Decisions
 from dropac.ope.episodes import Fold
+from dropac.ope.episodes import folds as folds_of
 from dropac.ope.results import QSource
 from dropac.ope.values import FitOptions
 from dropac.resources import core_count
@@ -28,6 +29,7 @@ Predict: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 _MOST_CHECKED_ROWS = 20_000
 _MOST_TREE_ROWS = 200_000
 _MOST_TREES = 400
+_GUESSING_TREES = 15
 _ROWS_A_THREAD = 250_000
 _MOST_LINEAR_CELLS = 1_500_000
 _MOST_COEFFICIENTS = 2**16 - 15
@@ -100,6 +102,24 @@ def boosted_trees(log: Log, folds: list[Fold], options: FitOptions) -> list[Pred
         return centre + booster.predict(features(rows, actions), num_threads=settings["num_threads"])
 
     return [_by_draw(partial(predict, booster.free_dataset())) for booster in found["cvbooster"].boosters]
+
+
+def guessed_actions(log: Log, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """Returns the likeliest action in these rows of a one-step log, each by a few trees that never saw its cluster."""
+    import lightgbm
+
+    values = log.values[rows]
+    categories = np.flatnonzero([column.categories is not None for column in log.schema.observation_columns]).tolist()
+    settings = _tree_settings(log, len(rows), 0) | {"learning_rate": 0.3, "metric": "none"}
+    settings |= {"objective": "multiclass", "num_class": actions.max() + 1, "num_threads": tree_threads(len(rows))}
+    guesses = np.zeros(len(rows), int)
+    for fold in folds_of(log, 2, 0):
+        training, scored = fold.training[rows], fold.scored[rows]
+        if training.any() and scored.any():
+            data = lightgbm.Dataset(values[training], actions[training], categorical_feature=categories)
+            booster = lightgbm.train(settings, data, _GUESSING_TREES)
+            guesses[scored] = np.argmax(booster.predict(values[scored], num_threads=settings["num_threads"]), 1)
+    return guesses
 
 
 def tree_threads(rows: int) -> int:

@@ -1,8 +1,10 @@
 """Rules as people have them: a column, a constant, a list with one entry for each row, or a function of columns."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -10,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from dropac.data.logs.log import Log
+from dropac.data.logs.named_columns import pandas_index
 from dropac.errors import InputError, did_you_mean
-from dropac.inference.actions import Choices
-from dropac.inference.fields import Column, column_key, column_name, label_key, order_by_name
+from dropac.inference.actions import Choices, Combinations, choices_of, combination_labels
+from dropac.inference.fields import column_key, column_name, label_key
 from dropac.ope.decisions import OfRows
 
 COLUMN = "column:"
@@ -78,6 +81,7 @@ def _in_log_order(policy: Any, log: Log) -> np.ndarray:
         raise InputError(
             f"The policy has shape {entries.shape}, and the log {len(log):,} rows. Give one entry for each row."
         )
+    entries = entries[_table_order(pandas_index(policy), log)]
     if log.source_rows is None or (np.diff(log.source_rows) > 0).all():
         return entries
     if isinstance(policy, np.ndarray | list):
@@ -87,6 +91,54 @@ def _in_log_order(policy: Any, log: Log) -> np.ndarray:
             "that returns the array."
         )
     return entries[np.argsort(np.argsort(log.source_rows))]
+
+
+def _table_order(index: Any, log: Log) -> np.ndarray | slice:
+    """Returns the place of each of the table's rows in a pandas index, if that has the same labels in another order."""
+    labels = _row_labels(log)
+    if index is None or labels is None:
+        is_unclear = index is not None and _is_shuffled(index)
+    elif index.equals(labels) or not (index.isin(labels).all() and labels.isin(index).all()):
+        is_unclear = False
+    elif labels.is_unique and not np.array_equal(index, np.arange(len(index))):
+        return index.get_indexer(labels)
+    else:
+        # A Series that was made from an array has the labels 0, 1, 2 whatever the table's order.
+        is_unclear = True
+    if is_unclear:
+        raise InputError(
+            "The policy's index has the table's rows in another order, so it is not clear whether to go by index or by "
+            "position. Put it in the table's order, as with .loc[table.index] or .sort_index(), or give .to_numpy() "
+            "if it is in that order already."
+        )
+    return slice(None)
+
+
+def _row_labels(log: Log) -> Any:
+    """Returns the labels of the log's rows in the table's order, if the table was a pandas frame."""
+    if log.source is None or log.source.row_labels is None or log.source_rows is None:
+        return None
+    return log.source.row_labels[np.sort(log.source_rows)]
+
+
+def _is_shuffled(index: Any) -> bool:
+    """Whether a pandas index holds the numbers from 0, but not in order."""
+    is_unsorted = index.dtype.kind in "iu" and not index.is_monotonic_increasing
+    return is_unsorted and np.array_equal(np.sort(index), np.arange(len(index)))
+
+
+def for_rows(log: Log, output: Any, rows: np.ndarray) -> np.ndarray:
+    """Returns a user's output for these rows. A function may ignore its input and give one for the whole log."""
+    array = as_array(output, log)
+    index = pandas_index(output)
+    # The frame that a function gets counts its rows from 0. Sorting keeps those labels, and grouping adds a level.
+    if index is not None and not index.equals(_row_labels(log)) and _is_shuffled(index.get_level_values(-1)):
+        array = array[np.argsort(np.asarray(index.get_level_values(-1)))]
+    if log.discrete and array.ndim > 1 and array.dtype.kind in "biu":
+        actions = choices_of(log.schema.action_labels or ())
+        if isinstance(actions, Combinations) and actions.shape == (array[0].size,):
+            array = combination_labels(array.reshape(len(array), -1))
+    return array[rows] if array.shape[:1] == (len(log),) and len(rows) < len(log) else array
 
 
 def as_array(output: Any, log: Log) -> np.ndarray:
@@ -122,7 +174,17 @@ def ways_to_call(log: Log, function: Callable[..., Any]) -> Iterator[tuple[str, 
     if len(names) <= 1:
         yield BY_POSITION, lambda rows: function(observations(rows))
     if not names:
-        yield from _calls_by_name(log, _spellings(log).values(), function, _data_frame)
+        as_table = partial(data_frame, is_polars=log.source is not None and log.source.is_polars)
+        yield from _calls_by_name(log, _spellings(log).values(), function, as_table)
+
+
+def misspelling(log: Log, function: Callable[..., Any]) -> str:
+    """Returns a sentence for a function that failed, if its one parameter is nearly the name of a column."""
+    needed = _needed_parameters(function)
+    if len(needed) != 1 or _parameter_columns(log, function) or needed[0].lower() in _NAMES_OF_A_BATCH:
+        return ""
+    close = did_you_mean(column_key(needed[0]), _spellings(log))
+    return close and f" Its parameter {needed[0]!r} names no column, so it stood for all of them.{close}"
 
 
 def _calls_by_name(
@@ -139,11 +201,7 @@ def _calls_by_name(
 
 def _parameter_columns(log: Log, function: Callable[..., Any]) -> dict[str, str]:
     """Returns the column for each parameter that has no default, or nothing if the function takes a whole table."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:
-        return {}
-    needed = [each.name for each in parameters if each.default is each.empty and not str(each).startswith("*")]
+    needed = _needed_parameters(function)
     spellings = _spellings(log)
     missing = [name for name in needed if column_key(name) not in spellings]
     if len(needed) == 1 and (missing or needed[0].lower() in _NAMES_OF_A_BATCH):
@@ -152,6 +210,14 @@ def _parameter_columns(log: Log, function: Callable[..., Any]) -> dict[str, str]
         close = did_you_mean(missing[0], spellings.values())
         raise InputError(f"The function has the parameter {missing[0]!r}, but a rule has no such column.{close}")
     return {name: spellings[column_key(name)] for name in needed}
+
+
+def _needed_parameters(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return []
+    return [each.name for each in parameters if each.default is each.empty and not str(each).startswith("*")]
 
 
 def _spellings(log: Log) -> dict[str, str]:
@@ -167,41 +233,17 @@ def outcome_columns(log: Log) -> dict[str, str]:
     return {role: spelled.get(found[role], found[role]) for role in ("reward", "cost") if role in found}
 
 
-def model_frames(log: Log, names: list[str]) -> OfRows:
-    """Returns the function that gives rows as a data frame with the columns that a scikit-learn model was fitted on.
-
-    A name is that of an observation column, or of one of its categories as `get_dummies` writes it.
-    """
-    columns = log.schema.observation_columns
-    sources: list[tuple[str, int, int | None]] = [
-        (f"{column.name}_{category}", place, index)
-        for place, column in enumerate(columns)
-        for index, category in enumerate(column.categories or ())
-    ]
-    sources += [(column.name, place, None) for place, column in enumerate(columns)]
-    order = order_by_name([name for name, _, _ in sources], [Column(name) for name in names])
-    # The log's own numbers are float32, which could fall on the other side of a model's threshold.
-    exact = log.columns([sources[i][0] for i in order if columns[sources[i][1]].categories is None])
-    labels = [_as_written(column) for column in columns]
-
-    def cells(rows: np.ndarray, name: str, place: int, index: int | None) -> np.ndarray:
-        if name in exact:
-            return exact[name][rows]
-        values = log.values[rows, place].astype(int)
-        return labels[place][values] if index is None else values == index
-
-    return lambda rows: _data_frame({name: cells(rows, *sources[i]) for name, i in zip(names, order, strict=True)})
+def data_frame(columns: Mapping[str, np.ndarray], is_polars: bool = False) -> Any:
+    """Returns a pandas frame, or a Polars one if that is asked for or is all there is, or else the columns."""
+    if find_spec("pandas") and not is_polars:
+        return import_module("pandas").DataFrame(columns)
+    if not find_spec("polars"):
+        return columns
+    cells = {name: _for_polars(column) for name, column in columns.items()}
+    return import_module("polars").DataFrame(cells, nan_to_null=True)
 
 
-def _as_written(column: Column) -> np.ndarray:
-    """Returns a column's categories as a data frame would hold them: integers if all are, and NaN for an empty cell."""
-    labels = [str(label) for label in column.categories or ()]
-    if all(label.removeprefix("-").isdecimal() and str(int(label)) == label for label in labels if label):
-        return np.array([int(label) if label else np.nan for label in labels])
-    return np.array([label or np.nan for label in labels], object)
-
-
-def _data_frame(columns: Mapping[str, np.ndarray]) -> Any:
-    """Returns a pandas or Polars frame, whichever is installed, or else the columns as they are."""
-    library = next((name for name in ("pandas", "polars") if find_spec(name)), None)
-    return import_module(library).DataFrame(columns) if library else columns
+def _for_polars(column: np.ndarray) -> np.ndarray | list[object]:
+    if column.dtype == object:
+        return [None if isinstance(cell, float) and math.isnan(cell) else cell for cell in column]
+    return column.astype("datetime64[us]") if column.dtype.kind == "M" else column

@@ -13,9 +13,8 @@ from dropac.errors import InputError
 from dropac.maths.streams import Purpose, stream
 from dropac.ope.decisions import Decisions
 from dropac.ope.episodes import censoring_weights, chunks, continues, folds, horizon, on_rows, steps_left
-from dropac.ope.policies import for_rows
 from dropac.ope.results import QSource
-from dropac.ope.rules import observations_of
+from dropac.ope.rules import for_rows, observations_of
 
 PSEUDO_COUNTS = (1e-6, 0.01, 0.25, 1.0, 4.0, 16.0, 64.0, 256.0)
 """The strengths with which a table may draw its cells together."""

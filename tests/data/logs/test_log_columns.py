@@ -245,7 +245,7 @@ def test_an_id_that_spans_whole_episodes_is_no_doubt():
 
 def test_a_few_prices_as_a_continuous_action_get_a_note():
     prices = np.tile([4.99, 9.99, 19.99], 10)
-    columns = {"obs_0": prices, "action": prices, "reward": prices}
+    columns = {"obs_0": prices, "action": prices, "reward": prices**2}
     [note] = read_log(columns, one_step=True).notes
     assert "only 3 different values" in note
     assert read_log(columns, one_step=True, actions="continuous").notes == ()

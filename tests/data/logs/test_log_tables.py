@@ -192,7 +192,7 @@ def test_conditions_that_cannot_hold_are_refused(changes, options, message):
 
 def test_a_stated_propensity_is_doubted_if_the_counts_contradict_it():
     rows = np.arange(900)
-    columns = {"obs_0": rows, "reward": rows}
+    columns = {"obs_0": rows, "reward": rows % 7}
     assert read_log(columns | {"action": rows % 3}, propensity="1/3", one_step=True).doubts == ()
     [doubt] = read_log(columns | {"action": rows % 3 // 2}, propensity="uniform", one_step=True).doubts
     assert "about 450 rows" in doubt

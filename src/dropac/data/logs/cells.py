@@ -99,6 +99,13 @@ class Cells:
             return self.numbers
         return np.where(self.text.map(_is_gap), np.nan, self.numbers)
 
+    @property
+    def amounts(self) -> Numbers:
+        """As `numbers`, and 1 and 0 in a column of yes and no."""
+        if not np.isinf(self.numbers).any() or not set(map(str.lower, self.text.labels)) <= {*_FLAGS, ""}:
+            return self.numbers
+        return self.text.map(lambda label: float(_FLAGS.get(label.lower(), math.nan)))
+
     @cached_property
     def text(self) -> Text:
         cells, codes = _distinct(self.values)

@@ -92,7 +92,9 @@ def stated_log_propensities(
 
 def _amounts(table: Table, name: str, options: ReadOptions) -> Numbers:
     cells = table[name]
-    amounts = cells.finite_numbers(may_be_empty=True)
+    amounts = cells.amounts
+    if amounts is cells.numbers:
+        amounts = cells.finite_numbers(may_be_empty=True)
     if options.late_rewards:
         return np.nan_to_num(amounts)
     cells.refuse(np.isnan(amounts), f"{NEEDS_VALUE} If it means that nothing was paid yet, give --late-rewards.")

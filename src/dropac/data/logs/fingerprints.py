@@ -5,6 +5,9 @@ Saved policies hold these hashes, so a change to them makes those policies forge
 Equal contents are not proof. In a small task, a fresh log repeats old episodes by chance, and leaving those out
 would bias a value. So episodes count as seen only where chance cannot explain the match. Rewards do not count,
 because they arrive late, and because users score a policy on a second outcome.
+
+A table that was rounded or edited has other fingerprints. Its episodes are found by their outlines, which are hashes
+of coarser numbers, each without some of the columns.
 """
 
 import hashlib
@@ -22,14 +25,34 @@ if TYPE_CHECKING:
 
 Hashes = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
+Places = NDArray[np.intp]
+
+NOT_FOUND = -1
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _MIXING_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 _TOLERATED_LEAK = 0.02
+_OUTLINES = 6
+_BINS_A_SPREAD = (1, 4, 16, 64, 256, 1024, 4096)
+_ROWS_FOR_A_SPREAD = 10_000
+_LONGEST_CYCLE = 12
 _AMBIGUOUS = (
     "The log holds episodes that a policy was trained on, but it cannot be told which they are, so the policy may "
-    "look better than it is. Keep the episodes' ids, or their order, from the log that it was trained on."
+    "look better than it is. Keep the episodes' cells, and their ids or order, as they were in training."
 )
+
+
+class Outlines(TypedDict):
+    """Hashes of each episode's last row that most rounding, and any change to one column, leave in part as they are."""
+
+    spreads: NDArray[np.float64]
+    """Of the reward, each observation column, and each continuous action."""
+    bins: NDArray[np.int64]
+    """For each outline, the number of bins in a spread."""
+    hashes: NDArray[np.uint32]
+    """[outlines, episodes]."""
+    rewards: NDArray[np.uint8]
+    """A hash of the reward's widest bin."""
 
 
 class Fingerprints(TypedDict):
@@ -44,38 +67,58 @@ class Fingerprints(TypedDict):
     decisions: NotRequired[Hashes]
     """Fingerprints without the rewards. Format 3 has none."""
     source_decisions_sum: NotRequired[Hashes]
+    outlines: NotRequired[Outlines]
 
 
 class Seen(NamedTuple):
     episodes: Mask
     doubts: list[str]
+    edited: Places
+    """Where an episode is known only by its outlines: its place among the stored ones. Elsewhere, `NOT_FOUND`."""
 
 
 def remember(log: "Log", source: "Log | None" = None) -> Fingerprints:
     """Returns the fingerprints of the episodes of `log`. `source` is the whole log, if they are a part of one."""
     source = log if source is None else source
+    contents = episode_fingerprints(log)
+    decisions = episode_fingerprints(log, with_rewards=False)
+    all_contents = contents if source is log else episode_fingerprints(source)
+    all_decisions = decisions if source is log else episode_fingerprints(source, with_rewards=False)
     return {
         "schema": log.schema.to_json(),
         "ids": _ids(log),
         "source_size": source.n_episodes,
-        "contents": episode_fingerprints(log),
-        "source_sum": episode_fingerprints(source).sum(dtype=np.uint64, keepdims=True),
-        "decisions": episode_fingerprints(log, with_rewards=False),
-        "source_decisions_sum": episode_fingerprints(source, with_rewards=False).sum(dtype=np.uint64, keepdims=True),
+        "contents": contents,
+        "source_sum": all_contents.sum(dtype=np.uint64, keepdims=True),
+        "decisions": decisions,
+        "source_decisions_sum": all_decisions.sum(dtype=np.uint64, keepdims=True),
+        "outlines": _LastRows(log).outlines(),
     }
 
 
-def seen_episodes(log: "Log", seen_before: Sequence[Fingerprints]) -> Seen:
-    """Returns the episodes that one policy's fingerprints cover."""
+def seen_episodes(log: "Log", seen_before: Sequence[Fingerprints], *, are_scored: bool = False) -> Seen:
+    """Returns the episodes that one policy's fingerprints cover. `are_scored` says that they will not be left out."""
     seen = np.zeros(log.n_episodes, bool)
+    edited = np.full(log.n_episodes, NOT_FOUND)
     certain = True
+    missed = 0
     for stored in seen_before:
         # The log keeps its own labels, which are hashed by name, so that an action new to the policy is no error.
         schema = replace(LogSchema.from_json(stored["schema"]), action_labels=log.schema.action_labels)
-        found, is_certain = _find(log.matched_to(schema), stored, seen)
+        matched = log.matched_to(schema)
+        found, is_certain = _find(matched, stored, seen)
         seen |= found
         certain &= is_certain
-    return Seen(seen, [] if certain else [_AMBIGUOUS])
+        if "outlines" in stored and found.sum() < len(stored["ids"]) and not seen.all():
+            places = _edited_places(matched, stored, seen)
+            is_edited = places != NOT_FOUND
+            missed += len(stored["ids"]) - (found | is_edited).sum() if is_edited.any() else 0
+            edited[is_edited] = places[is_edited]
+            seen |= is_edited
+    # In an edited table, a stored episode that was not found may be among the rest, changed too much to tell.
+    rest = (~seen).sum()
+    certain &= bool(min(missed, rest) <= _TOLERATED_LEAK * (log.n_episodes if are_scored else rest))
+    return Seen(seen, [] if certain else [_AMBIGUOUS], edited)
 
 
 def _find(log: "Log", stored: Fingerprints, taken: Mask) -> tuple[Mask, bool]:
@@ -118,6 +161,110 @@ def _agree_but_for_rewards(log: "Log", here: NDArray[np.intp], known: Hashes, ag
     return is_a_reward & (log.lengths[here] == 1)
 
 
+def _edited_places(log: "Log", stored: Fingerprints, taken: Mask) -> Places:
+    """Pairs the episodes that are not taken with stored ones: by id where ids still hold, and else by an outline."""
+    known = stored["outlines"]
+    own = _LastRows(log, known["spreads"]).outlines(known["bins"])
+    places = np.full(log.n_episodes, NOT_FOUND)
+    is_free = ~taken
+    is_unclaimed = np.ones(len(stored["ids"]), bool)
+    if taken.any():
+        is_unclaimed = ~_among(stored["decisions"], episode_fingerprints(log, with_rewards=False)[taken], is_unclaimed)
+
+    def pair(here: Places, there: Places) -> None:
+        is_open = is_free[here] & is_unclaimed[there]
+        places[here[is_open]] = there[is_open]
+        is_free[here[is_open]] = is_unclaimed[there[is_open]] = False
+
+    _, here, there = np.intersect1d(_ids(log), stored["ids"], return_indices=True)
+    in_step = [each for each in zip(own["hashes"], known["hashes"], strict=True) if _in_step(*each, here, there)]
+    for mine, theirs in in_step:
+        pair(here[mine[here] == theirs[there]], there[mine[here] == theirs[there]])
+    for mine, theirs in sorted(zip(own["hashes"], known["hashes"], strict=True), key=lambda each: _repeats(each[1])):
+        if is_free.any() and _beyond_chance(mine[is_free], theirs[is_unclaimed]):
+            pair(*_only_matches(mine, is_free, theirs, is_unclaimed))
+    if in_step or _in_step(own["rewards"], known["rewards"], here, there):
+        is_left = is_free[here] & is_unclaimed[there]
+        # Past a row that was added or removed, ids that count the rows no longer hold, and the rewards show it.
+        differ = own["rewards"][here[is_left]] != known["rewards"][there[is_left]]
+        if differ.sum() <= 0.25 * is_left.sum() * (known["rewards"] != np.roll(known["rewards"], 1)).mean():
+            pair(here, there)
+    return places
+
+
+def _in_step(own: NDArray[np.integer], known: NDArray[np.integer], here: Places, there: Places) -> bool:
+    """Whether paired hashes differ far less often than neighbours do, which a sorted or cyclic table makes alike."""
+    mine, theirs = own[here], known[there]
+    by_chance = min((mine != np.roll(theirs, shift)).sum() for shift in range(1, _LONGEST_CYCLE + 1))
+    return bool((mine != theirs).sum() < min(by_chance / 4, by_chance - 5 * np.sqrt(by_chance)))
+
+
+def _only_matches(
+    own: NDArray[np.uint32], own_open: Mask, known: NDArray[np.uint32], known_open: Mask
+) -> tuple[Places, Places]:
+    """Returns the places of the hashes that occur exactly once among the open ones on each side."""
+    sides = []
+    for hashes, is_open in ((own, own_open), (known, known_open)):
+        _, firsts, counts = np.unique(hashes[is_open], return_index=True, return_counts=True)
+        sides.append(np.flatnonzero(is_open)[firsts[counts == 1]])
+    _, here, there = np.intersect1d(own[sides[0]], known[sides[1]], assume_unique=True, return_indices=True)
+    return sides[0][here], sides[1][there]
+
+
+class _LastRows:
+    """The last row of each episode, which says the most about it, as labels and as numbers that can be binned."""
+
+    def __init__(self, log: "Log", spreads: NDArray[np.float64] | None = None) -> None:
+        rows = slice(None) if len(log) == log.n_episodes else log.starts[1:] - 1
+        self._always = _mix(log.lengths.astype(np.uint64))
+        self._columns = log.schema.observation_columns
+        self._cells = [log.rewards[rows], *log.values[rows].T]
+        if log.discrete:
+            self._always += _action_hashes(log)[rows]
+        else:
+            self._cells += list(log.actions[rows].T)
+        self._spreads = np.array(list(map(_spread, self._cells))) if spreads is None else spreads
+
+    def outlines(self, bins: NDArray[np.int64] | None = None) -> Outlines:
+        """Returns the outlines with these bins, or else each with the widest that tell most episodes apart."""
+        count = min(len(self._cells), _OUTLINES)
+        chosen = np.zeros(count, np.int64) if bins is None else bins
+        hashes = np.zeros((count, len(self._always)), np.uint32)
+        repeats = np.full(count, np.inf)
+        for level in _BINS_A_SPREAD:
+            places = np.flatnonzero(repeats > _TOLERATED_LEAK * len(self._always) if bins is None else bins == level)
+            parts = self._parts(level, count) if len(places) else []
+            for place in places:
+                outline = (self._always + sum(parts) - parts[place]).astype(np.uint32)
+                found = _repeats(outline) if bins is None else 0
+                # Narrower bins that tell no more episodes apart would only be easier to cross.
+                is_better = found < repeats[place]
+                repeats[place] = found if is_better else 0
+                if is_better:
+                    hashes[place], chosen[place] = outline, level
+        rewards = self._hashes(0, _BINS_A_SPREAD[0]).astype(np.uint8)
+        return {"spreads": self._spreads, "bins": chosen, "hashes": hashes, "rewards": rewards}
+
+    def _parts(self, bins: int, count: int) -> list[Hashes]:
+        groups = (range(first, len(self._cells), count) for first in range(count))
+        return [sum((self._hashes(place, bins) for place in group), np.zeros_like(self._always)) for group in groups]
+
+    def _hashes(self, place: int, bins: int) -> Hashes:
+        cells = self._cells[place]
+        if not (0 < place <= len(self._columns) and self._columns[place - 1].categories):
+            # The odd shift keeps the edges of the bins away from round numbers.
+            cells = np.floor(cells.astype(float) * (bins / self._spreads[place]) + 0.382)
+        return _mix(np.where(np.isnan(cells), np.inf, cells).astype(float).view(np.uint64) ^ text_hash(str(place)))
+
+
+def _spread(numbers: NDArray[np.floating]) -> float:
+    """Returns the usual distance from the median, of the numbers that differ from it."""
+    sample = numbers[:: len(numbers) // _ROWS_FOR_A_SPREAD + 1].astype(float)
+    sample = sample[~np.isnan(sample)]
+    distances = np.abs(sample - np.median(sample)) if len(sample) else sample
+    return float(np.median(distances[distances > 0])) if distances.any() else 1.0
+
+
 def _ids(log: "Log") -> Hashes:
     if log.episode_ids.dtype.kind in "iu":
         return log.episode_ids.astype(np.uint64)
@@ -152,7 +299,7 @@ def _is_the_source(own: Hashes, size: int, total: Hashes) -> bool:
     return any(part.sum() == total[0] for part in (own[:size], own[-size:]))
 
 
-def _beyond_chance(own: Hashes, known: Hashes) -> bool:
+def _beyond_chance(own: NDArray[np.unsignedinteger], known: NDArray[np.unsignedinteger]) -> bool:
     """Whether far more of the known episodes recur here than their repeats among themselves lead one to expect."""
     kinds, counts = np.unique(known, return_counts=True)
     single = kinds[counts == 1]
@@ -167,8 +314,8 @@ def _beyond_chance(own: Hashes, known: Hashes) -> bool:
     return bool(found > 2 * expected + 4 * np.sqrt(expected))
 
 
-def _repeats(hashes: Hashes) -> int:
-    return len(hashes) - len(np.unique(hashes))
+def _repeats(hashes: NDArray[np.unsignedinteger]) -> int:
+    return int((np.diff(np.sort(hashes)) == 0).sum())
 
 
 def episode_fingerprints(log: "Log", with_rewards: bool = True) -> Hashes:

@@ -12,6 +12,7 @@ from dropac.errors import InputError, did_you_mean
 from dropac.inference.encoder import Encoder
 from dropac.inference.fields import (
     UNKNOWN_CATEGORY,
+    Column,
     LogSchema,
     column_key,
     column_name,
@@ -33,6 +34,9 @@ class Source(NamedTuple):
     """The user's spelling of each column's name, by its standard spelling."""
     read: Callable[[Sequence[str]], list[NDArray[Any]]]
     """Returns columns in the table's order of rows."""
+    is_polars: bool = False
+    row_labels: Any = None
+    """For a pandas frame, its index."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -153,6 +157,16 @@ class Log:
         """Returns each episode's discounted sum of rewards."""
         return np.add.reduceat(self.rewards * float(gamma) ** self.steps, self.starts[:-1])
 
+    def written_amounts(self) -> dict[str, NDArray[np.float64]]:
+        """Returns the "reward" and any "cost" of each row as the table held them, before anything was subtracted."""
+        if self.costs is None:
+            return {"reward": self.rewards}
+        labels = Column("action", tuple(map(str, self.schema.action_labels or ())))
+        costs = self.costs.copy()
+        for label, cost in self.schema.reading.get("action_cost", {}).items():
+            costs[self.actions == labels.index_of(label)] -= cost
+        return {"reward": (self.rewards + self.costs).round(9), "cost": costs.round(9)}
+
     def select(self, episode_indices: ArrayLike) -> "Log":
         """Returns the episodes at these indices, in the order given, or those that a boolean mask marks."""
         indices = np.atleast_1d(episode_indices)
@@ -190,6 +204,18 @@ class Log:
             notes=self.notes + unknown_categories(self.schema, schema),
         )
 
+    def with_categories_of(self, schema: LogSchema) -> "Log":
+        """Returns this log with a policy's categories in their places, and after them any that are new to it."""
+        known = {column.key: column for column in schema.observation_columns}
+        own = self.schema.observation_columns
+        columns = tuple(_extended(known.get(column.key, column), column) for column in own)
+        values = recoded(self.values, own, columns, range(len(own)))
+        is_same = self.next_values is self.values
+        next_values = values if is_same else recoded(self.next_values, own, columns, range(len(own)))
+        return replace(
+            self, values=values, next_values=next_values, schema=replace(self.schema, observation_columns=columns)
+        )
+
     def available_among(self, labels: Sequence[int | str]) -> NDArray[np.bool_] | None:
         """Returns `available` with a column for each of a policy's actions. One that the log lacks is open."""
         if self.available is None:
@@ -216,6 +242,15 @@ class Log:
         """Returns the observations as a source, for a log that has no other."""
         cells = self.schema.cells(self.values)
         return Source({name: name for name in cells}, lambda names: [cells[name] for name in names])
+
+
+def _extended(known: Column, own: Column) -> Column:
+    """Returns a one-hot column with the known categories first. Those that it has keep its own spelling."""
+    if not (known.n_one_hot and own.n_one_hot):
+        return own
+    spellings = {known.index_of(label): str(label) for label in own.categories or ()}
+    first = [spellings.get(index, str(label)) for index, label in enumerate(known.categories or ())]
+    return replace(own, categories=tuple(dict.fromkeys([*first, *map(str, own.categories or ())])))
 
 
 def unknown_categories(own: LogSchema, wanted: LogSchema) -> tuple[str, ...]:

@@ -32,7 +32,13 @@ def source_of(source: TableSource, table: Table, roles: Roles, options: ReadOpti
         source = dict(source)
     rows = table.length(roles.outcome)
     headings = {name: table.headings.get(name, name) for name in table.names if table.length(name) == rows}
-    return Source(headings, partial(_read_again, source, roles, options, _checksum(table, roles)))
+    read = partial(_read_again, source, roles, options, _checksum(table, roles))
+    return Source(headings, read, type(source).__module__.startswith("polars"), pandas_index(source))
+
+
+def pandas_index(data: object) -> Any:
+    """Returns the index of a pandas frame or Series, and None for anything else."""
+    return getattr(data, "index", None) if hasattr(data, "iloc") else None
 
 
 def _read_again(
@@ -54,7 +60,7 @@ def _witnesses(roles: Roles) -> list[str]:
 def _checksum(table: Table, roles: Roles) -> int:
     outcome, observation = (table[name] for name in _witnesses(roles))
     first_cells = observation.sample(slice(100)).text
-    return zlib.crc32(outcome.numbers.data, zlib.crc32(str(first_cells.labels).encode()))
+    return zlib.crc32(outcome.amounts.data, zlib.crc32(str(first_cells.labels).encode()))
 
 
 def _typed(cells: Cells, is_categorical: bool, types_are_meant: bool, options: ReadOptions) -> NDArray[Any]:

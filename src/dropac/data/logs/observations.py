@@ -22,6 +22,8 @@ _GROUPS = 256
 _SHARE_OF_AN_ID = 0.9
 """A column of very many texts is one of ids if it has this many for each row."""
 _SAMPLE_ROWS = 10_000
+_FEWEST_ROWS_OF_A_COPY = 10
+"""A column is taken for a copy of the reward only if the reward is not its median in so many rows."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Observations:
 
 
 def read_observations(table: Table, roles: Roles, episodes: Episodes, options: ReadOptions) -> Observations:
-    reader = _Reader(table, roles, options, episodes.order)
+    reader = _Reader(table, roles, options, episodes)
     columns, current, stated = reader.read()
     _note_columns(columns, roles, table.notes)
     has_next = ~episodes.on_last_rows(np.ones(len(episodes.ids), bool))
@@ -57,11 +59,12 @@ def types_are_meant(table: Table, roles: Roles) -> bool:
 class _Reader:
     """Reads each observation column together with the column of its next values, which must be of the same kind."""
 
-    def __init__(self, table: Table, roles: Roles, options: ReadOptions, order: Indices) -> None:
+    def __init__(self, table: Table, roles: Roles, options: ReadOptions, episodes: Episodes) -> None:
         self._table = table
         self._roles = roles
         self._options = options
-        self._order = order
+        self._order = episodes.order
+        self._is_one_step = len(episodes.ids) == len(episodes.order)
         self._types_are_meant = types_are_meant(table, roles)
         self.states_next = np.zeros(table.length(roles.outcome), bool)
         """The table's rows that state a next observation. In such a row, an empty next cell is a gap."""
@@ -72,18 +75,43 @@ class _Reader:
     def read(self) -> tuple[tuple[Column, ...], Values, Values | None]:
         """Returns the columns, their values, and the next values if the table has columns for them."""
         found = [each for feature in self._roles.observations for each in self._columns(feature)]
+        found = self._without_outcomes(found)
         if not found:
             raise InputError(
-                "Every column that --obs chooses only tells the rows apart. Name the observations in full."
+                "Every column that --obs chooses only tells the rows apart, or repeats the reward. Name the "
+                "observations in full."
             )
         columns = tuple(column for column, _ in found)
         check_size(1, sum(max(column.n_groups, 1) for column in columns))
         current, *stated = (np.stack(values, axis=1) for values in zip(*(pair for _, pair in found), strict=True))
         return columns, current, stated[0] if stated else None
 
+    def _without_outcomes(self, found: list[tuple[Column, list[Values]]]) -> list[tuple[Column, list[Values]]]:
+        """Refuses or leaves out copies of a one-step log's reward. In longer episodes, a state may well set it."""
+        if not self._is_one_step:
+            return found
+        rows = slice(None, None, len(self._order) // _SAMPLE_ROWS + 1)
+        outcomes = self._table[self._roles.outcome].sample(self._order[rows]).amounts
+        return [each for each in found if not _is_a_copy(each[1][0][rows], outcomes) or self._keeps_copy(each[0])]
+
+    def _keeps_copy(self, column: Column) -> bool:
+        name = self._roles.observations[column.source]
+        fault = f"Column {name!r} is the outcome {self._roles.outcome!r} again, which was not known before the action"
+        if self._is_swept_up(name):
+            self._table.notes.add(f"{fault}, so it is no observation.")
+            return False
+        if self._options.obs:
+            raise InputError(f"{fault}. Leave it out of --obs.")
+        self._table.notes.add(f"{fault}. Leave it out with --obs.", doubt=True)
+        return True
+
     def _columns(self, feature: str) -> Iterator[tuple[Column, list[Values]]]:
         """Yields the columns that one of the table's gives, each with its values and any next values."""
         name = self._roles.observations[feature]
+        if name == self._roles.outcome:
+            raise InputError(
+                f"Column {name!r} is the outcome, which was not known before the action. Leave it out of --obs."
+            )
         cells = self._table[name]
         both = (
             [cells, self._table[self._roles.next_observations[feature]]] if self._roles.next_observations else [cells]
@@ -190,6 +218,22 @@ def _why_no_observation(cells: Cells) -> str | None:
     numbers = cells.numbers_or_gaps
     is_index = len(numbers) >= _FEWEST_ROWS_OF_AN_INDEX and all_whole(numbers) and np.ptp(numbers) == len(numbers) - 1
     return "counts the rows" if is_index and (np.diff(np.sort(numbers)) == 1).all() else None
+
+
+def _is_a_copy(values: Values, outcomes: Numbers) -> bool:
+    """Returns whether the values are the outcomes in other units, apart from rounding and gaps."""
+    known = ~np.isnan(values) & ~np.isnan(outcomes)
+    if known.sum() < len(values) / 2 or np.ptp(values[known]) == 0:
+        return False
+    own = values[known].astype(float) - values[known].mean(dtype=float)
+    theirs = outcomes[known] - outcomes[known].mean()
+    error = np.abs(theirs - own * (own @ theirs) / (own @ own)).max()
+    if error > 0.01 * theirs.std():
+        return False
+    # One wild row in both would make any two columns seem alike, were the error measured by the variance alone.
+    distances = np.abs(theirs - np.median(theirs))
+    distances = distances[distances > 0]
+    return len(distances) >= _FEWEST_ROWS_OF_A_COPY and bool(error <= 0.01 * np.median(distances))
 
 
 def _median(numbers: Numbers) -> float:

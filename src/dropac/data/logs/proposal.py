@@ -27,6 +27,7 @@ _ID_NAME = re.compile(r"(.*_)?(id|uuid|rownames)")
 _MOST_COLUMNS_SEEN = 200
 _SAMPLE_ROWS = 5000
 _MOST_ACTIONS = 100
+_MOST_KINDS_OF_PEOPLE = 10
 
 
 class ProposalError(InputError):
@@ -81,15 +82,13 @@ def _proposed(table: Table, samples: dict[str, Cells], options: ReadOptions) -> 
         columns |= {"action_prob": chances[0]} if chances else {}
     keywords: dict[str, Any] = {"columns": columns} if columns else {}
     if not options.obs and not _having("obs", samples, options):
-        keywords["obs"] = _observations(
-            free, list(samples), columns.get("reward"), len(samples) < len(set(table.names))
-        )
+        keywords["obs"] = _observations(free, samples, columns.get("reward"), len(samples) < len(set(table.names)))
     has_episodes = options.time_limit or any(
         _having(role, samples, options) for role in ("episode", "step", *FLAG_ROLES)
     )
     if not options.one_step and not has_episodes:
         keywords["one_step"] = True
-        repeated = [name for name in free if _CLUSTER_NAME.fullmatch(name) and _repeats(table[name])]
+        repeated = [name for name in free if _names_people(samples[name]) and _repeats(table[name])]
         keywords |= {"cluster": repeated[0]} if repeated and "cluster" not in options.columns else {}
     return keywords
 
@@ -125,19 +124,28 @@ def _action(names: list[str], samples: dict[str, Cells]) -> str:
 
 def _reward(names: list[str], samples: dict[str, Cells]) -> str:
     """Returns the column of numbers with the likeliest name, or else the last full one."""
-    amounts = [name for name in reversed(names) if not np.isinf(samples[name].numbers_or_gaps).any()]
-    return max(amounts, key=lambda name: (_rank(name, _REWARD_WORDS), np.isfinite(samples[name].numbers).all()))
+    numbers = [name for name in reversed(names) if not np.isinf(samples[name].numbers_or_gaps).any()]
+    answers = [name for name in names if _rank(name, _REWARD_WORDS) and np.isfinite(samples[name].amounts).all()]
+    amounts = numbers + answers
+    return max(amounts, key=lambda name: (_rank(name, _REWARD_WORDS), np.isfinite(samples[name].amounts).all()))
 
 
-def _observations(free: list[str], order: list[str], reward: str | None, is_partial: bool) -> list[str]:
+def _observations(free: list[str], samples: dict[str, Cells], reward: str | None, is_partial: bool) -> list[str]:
     """Leaves out ids and what may be other outcomes: columns named like one that stand after or beside the reward."""
+    order = list(samples)
     first_outcome = order.index(reward) if reward else len(order)
     while first_outcome and _rank(order[first_outcome - 1], _REWARD_WORDS):
         first_outcome -= 1
     outcomes = {name for name in order[first_outcome:] if _rank(name, _REWARD_WORDS)} | set(next_step_columns(order))
     names = [name for name in free if name not in outcomes and not _ID_NAME.fullmatch(name)]
-    names = [name for name in names if not _CLUSTER_NAME.fullmatch(name)]
+    names = [name for name in names if not _names_people(samples[name])]
     return ["*"] if is_partial or not names else as_patterns(names)
+
+
+def _names_people(cells: Cells) -> bool:
+    """A column such as `member` may say who the row is about, or only whether they are one, or of which kind."""
+    has_many = len(cells.text.labels) > min(_MOST_KINDS_OF_PEOPLE, len(cells.values) / 4)
+    return bool(_CLUSTER_NAME.fullmatch(cells.name)) and has_many
 
 
 def _are_chances(cells: Cells) -> bool:

@@ -36,6 +36,7 @@ _NAME_OF_AN_EPISODE = re.compile(
     r"(episode|ep|trajectory|traj|rollout|run|game|mdp|session|user|customer|patient|subject|(icu_?)?stay)"
     r"(_?(id|idx|index|num|number))?"
 )
+_NEW_ROWS = "Rows with no outcome yet need no log: give them to policy.predict, or to dropac.onnx_inputs."
 
 LogSource = TableSource | Log
 
@@ -122,8 +123,11 @@ def read_log(
         if remembered:
             table.notes.add(f"Read as the policy's own log was: {as_flags(remembered)}")
         try:
-            return _assemble(source, table, options)
+            log = _assemble(source, table, options)
+            return log if schema is None else log.with_categories_of(schema)
         except RoleNotFoundError as error:
+            if schema is not None and set(options.outcome_names).isdisjoint(table.names):
+                error = RoleNotFoundError(f"{error} {_NEW_ROWS}")
             raise with_proposal(error, table, options) from None
         except InputError as error:
             if remembered:

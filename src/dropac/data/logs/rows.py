@@ -76,15 +76,18 @@ def rewards_to_learn_from(log: Log) -> np.ndarray:
 
 def faulty_rewards(log: Log) -> tuple[np.ndarray, list[str]]:
     """Returns which rewards are marks for a missing value, or a single wild one, and sentences that say where."""
-    # Such a reward on the step that ends a longer episode is a fine.
-    is_faulty = missing_marks(log.rewards) & ~(log.terminated & (log.steps > 0))
+    is_faulty = np.zeros(len(log), bool)
     notes = []
-    if is_faulty.any():
-        row = int(is_faulty.argmax())
-        notes.append(
-            f"The reward is {log.rewards[row]:g} in {is_faulty.sum():,} rows, first {_place(log, row)}. That looks "
-            "like a mark for a missing value. If it is a real amount, change its last digit."
-        )
+    for name, amounts in log.written_amounts().items():
+        # Such an amount on the step that ends a longer episode is a fine.
+        is_mark = missing_marks(amounts) & ~(log.terminated & (log.steps > 0))
+        is_faulty |= is_mark
+        if is_mark.any():
+            row = int(is_mark.argmax())
+            notes.append(
+                f"The {name} is {amounts[row]:g} in {is_mark.sum():,} rows, first {_place(log, row)}. That looks "
+                "like a mark for a missing value. If it is a real amount, change its last digit."
+            )
     counts, wild = RewardSizes().counted(np.where(is_faulty, 0, log.rewards))
     if wild is not None:
         notes.append(describe_reward(wild.value, _place(log, wild.row)))
