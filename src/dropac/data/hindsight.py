@@ -15,6 +15,10 @@ GoalReward = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """Maps [rows, size] achieved and desired goals, as values, to [rows] rewards."""
 
 _RELABELLED_SHARE = 0.8
+_SHARE_IF_MET = 0.1
+"""A goal that is met already rewards doing nothing. With many of those, a robot learns to keep away from its object."""
+CANDIDATES = 4
+"""Windows that are drawn for each one that is used."""
 
 
 @dataclass
@@ -29,6 +33,20 @@ class Hindsight:
     """For each row of the buffer: how many steps later its episode ends, as far as it is known."""
     _indexed: list[int] = field(default_factory=list)
 
+    def eventful(self, replay: Replay, candidates: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Picks one of each `CANDIDATES` windows: if there is one, a window after which the achieved goal changes.
+
+        Early on, most episodes never touch their object, and teach only that a goal which is met stays met.
+        `candidates` is [batches, window, CANDIDATES · windows] places.
+        """
+        stored, first = replay.layout.unpack(replay.rows), candidates[:, 0].ravel()
+        final = stored.next_observation[self._later_rows(replay, first, rng)[1], self.achieved]
+        stays = self._is_at_goal(stored.observation[first, self.achieved], final + self.shift)
+        picked = stays.reshape(len(candidates), 1, -1, CANDIDATES).argmin(-1, keepdims=True)
+        # A quarter are left as they came, so that the policy also learns to rest at its goal.
+        picked[:, :, ::4] = 0
+        return np.take_along_axis(candidates.reshape(*candidates.shape[:2], -1, CANDIDATES), picked, -1)[..., 0]
+
     def relabel(
         self,
         replay: Replay,
@@ -41,15 +59,19 @@ class Hindsight:
         """Changes the [..., batch, width] rows that were gathered from these positions, in place."""
         shape = (-1, window, positions.shape[-1] // window)
         first = positions.reshape(shape)[:, 0]
-        is_chosen = rng.random(first.shape) < _RELABELLED_SHARE
         stored = replay.layout.unpack(replay.rows)
-        later, last = self._later_rows(replay, first[is_chosen], rng)
+        later, last = self._later_rows(replay, first.ravel(), rng)
+        goals = stored.next_observation[later, self.achieved] + self.shift
+        is_met = self._is_at_goal(stored.observation[first.ravel(), self.achieved], goals)
+        is_chosen = rng.random(len(goals)) < np.where(is_met, _SHARE_IF_MET, _RELABELLED_SHARE)
+        goals = np.repeat(goals[is_chosen], window, 0)
+        is_chosen = is_chosen.reshape(first.shape)
         windows = packed.reshape(*shape, layout.width).swapaxes(1, 2)
         chosen = windows[is_chosen]
-        goals = np.repeat(stored.next_observation[later, self.achieved] + self.shift, chosen.shape[1], 0)
         ended = stored.next_observation[last[stored.terminated[last] > 0]]
-        ends_at_goal = bool(len(ended)) and self._is_at_goal(ended[:, self.achieved], ended[:, self.desired]).any()
-        self._set_goals(layout.unpack(chosen.reshape(len(goals), layout.width)), goals, ends_at_goal)
+        ends_at_goal = bool(len(ended) and self._is_at_goal(ended[:, self.achieved], ended[:, self.desired]).any())
+        if len(goals):
+            self._set_goals(layout.unpack(chosen.reshape(len(goals), layout.width)), goals, ends_at_goal)
         windows[is_chosen] = chosen
 
     def _set_goals(self, rows: Rows, goals: np.ndarray, ends_at_goal: bool) -> None:

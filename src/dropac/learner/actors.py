@@ -107,7 +107,8 @@ class BaseActor(ABC):
 
     def entropy_to_hold(self, inputs: ActorInputs) -> Array:
         """Returns `target_entropy`, or less where a safe start leaves less room."""
-        if inputs.guide is None or self.layout.discrete:
+        assert self.target_entropy is not None
+        if inputs.guide is None:
             return self.target_entropy
         return jnp.minimum(self.target_entropy, self.layout.actions * jnp.log(2 * inputs.departure))
 
@@ -243,6 +244,7 @@ class DiscreteKLActor(KLActor):
 
     def entropy_to_hold(self, inputs: ActorInputs) -> Array:
         """Returns `target_entropy`, or less where fewer actions are open."""
+        assert self.target_entropy is not None
         if inputs.batch.masks is None:
             return self.target_entropy
         room = jnp.log(jnp.minimum(inputs.batch.masks.sum(-1), 4)).mean() / math.log(min(self.layout.actions, 4))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dropac.config import Config
+from dropac.data.hindsight import CANDIDATES
 from dropac.data.replay import Replay
 from dropac.data.spans import span_positions
 from dropac.learner.devices import compiled, find_device
@@ -54,7 +55,10 @@ def sample_indices(learner: Learner, replay: Replay, block: int) -> BatchIndices
     updates = block_updates(config)
     shape = (updates // config.policy_delay, config.policy_delay, config.batch_size)
     rng = stream(config.seed, Purpose.SAMPLING, block)
-    positions = replay.positions(rng, updates, config.window, config.batch_size // config.window, config.recency)
+    windows = config.batch_size // config.window * (CANDIDATES if replay.hindsight else 1)
+    positions = replay.positions(rng, updates, config.window, windows, config.recency)
+    if replay.hindsight:
+        positions = replay.hindsight.eventful(replay, positions, rng)
     continuous_actions = 0 if layout.discrete else layout.actions
     noise = rng.standard_normal((*shape[:2], 2, config.batch_size, continuous_actions), np.float32)
     if not learner.models or (config.model_batch == "shared" and not config.late_rewards):
@@ -75,7 +79,7 @@ def sample_block(learner: Learner, replay: Replay, block: int) -> Minibatch:
     if replay.hindsight is not None:
         rng = stream(config.seed, Purpose.HINDSIGHT, block)
         replay.hindsight.relabel(replay, learner.layout.sampled, rows, indices.positions, config.window, rng)
-        if model_rows is not None:
+        if model_rows is not None and indices.model_positions is not None:
             replay.hindsight.relabel(replay, learner.layout.sampled, model_rows, indices.model_positions, 1, rng)
     return Minibatch(
         rows,

@@ -10,7 +10,8 @@ import numpy as np
 
 _FEWEST_STEPS_TO_JUDGE = 200
 _FINDS_NEEDED = 5
-_HOLD_RANGE = (4, 100)
+_SHORTEST_HOLD = 4
+_LONGEST_HOLD = 100
 _TURN = 1000
 """After the warm-up, the search and the actor take turns of this many steps."""
 _LONGEST_SEARCH = 100_000
@@ -55,7 +56,7 @@ class RewardSearch:
             self.steps_left = np.zeros(len(fresh))
         has_ended = self.steps_left <= 0
         self.held = held = np.where(has_ended[:, None], fresh, self.held)
-        lengths = np.exp(rng.uniform(*np.log(_HOLD_RANGE), len(fresh)))
+        lengths = _SHORTEST_HOLD * (_LONGEST_HOLD / _SHORTEST_HOLD) ** rng.random(len(fresh))
         self.steps_left = np.where(has_ended, lengths, self.steps_left) - 1
         return held
 

@@ -126,8 +126,8 @@ class Collector(Source):
         steps = self.unwritten
         self.unwritten = []
         safe_start = self.explorer.safe_start
-        self.departure = safe_start and safe_start.departure
-        replay.guides = safe_start and replay.with_guides()
+        self.departure = safe_start.departure if safe_start else None
+        replay.guides = replay.with_guides() if safe_start else None
         if steps and self.config.hindsight and replay.hindsight is None:
             replay.hindsight = _hindsight(self.episodes.stepper)
         for step, log_mus in zip(steps, self.explorer.log_mus([step.choice for step in steps]), strict=True):
