@@ -32,6 +32,7 @@ _STEADY = {
 _DDPG = {"n_critics": 1, "target_policy_noise": 0.0, "policy_delay": 1, "tau": 0.01}
 # By (discrete, from a log). For discrete actions, the lower of two critics is so pessimistic that the policy learns to
 # stall. With no new data to correct them, normalised critics and fast steps can lead a continuous policy off the log.
+# Rewards are not smooth across discrete actions, so the reward model's decay would blur their differences.
 _BY_DATA: dict[tuple[bool, bool], dict[str, Any]] = {
     (False, False): {},
     (False, True): {
@@ -42,8 +43,8 @@ _BY_DATA: dict[tuple[bool, bool], dict[str, Any]] = {
         "batch_size": 256,
         "tau": 0.005,
     },
-    (True, False): {"n_critics": 1, "learning_rate": 5e-4},
-    (True, True): {"n_critics": 1, "behaviour_weight": 0.05},
+    (True, False): {"n_critics": 1, "learning_rate": 5e-4, "reward_decay": 0.0},
+    (True, True): {"n_critics": 1, "behaviour_weight": 0.05, "reward_decay": 0.0},
 }
 _TEXTBOOK = {
     "target": "td",

@@ -230,7 +230,7 @@ class RewardModel:
     )
     reward_decay: NonNegative = _setting(
         2.0,
-        "Weight decay, which keeps the model from learning the noise.",
+        "Weight decay, which keeps the model from learning the noise. 0 for discrete actions.",
         only=[_HAS_MODELS],
     )
     model_batch: Literal["separate", "shared"] = _setting(

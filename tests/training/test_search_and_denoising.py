@@ -1,4 +1,3 @@
-import gymnasium as gym
 import numpy as np
 import pytest
 from probes import SMALL, TINY, Probe, same_weights, stored_rows
@@ -63,7 +62,8 @@ def test_a_clean_narrow_reward_keeps_its_peak():
     assert agent.denoising["eta"] == 1 and agent.q_value(np.zeros((201, 3)), actions).max() > 0.7
 
 
-def test_discrete_actions_and_logs_get_the_same_reward_model():
-    log = dropac.collect("uniform", "Pendulum-v1", episodes=1)
-    agents = dropac.SAC("Pendulum-v1"), dropac.EnergyAC(gym.make("CartPole-v1")), dropac.TD3.from_log(log)
-    assert {agent.config.reward_decay for agent in agents} == {2}
+def test_discrete_actions_and_logs_are_denoised_too():
+    log = dropac.collect("uniform", "Pendulum-v1", episodes=5, noise="gaussian:10")
+    offline = dropac.TD3.from_log(log, holdout=0, hidden=(16, 16)).learn(1500)
+    discrete = dropac.EnergyAC("CartPole-v1", noise="gaussian:3", **SMALL).learn(1500)
+    assert offline.denoising["eta"] < 0.5 and discrete.denoising["eta"] < 0.5
