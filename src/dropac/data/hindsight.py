@@ -29,7 +29,7 @@ class Hindsight:
     shift: np.ndarray
     """Turns the values of an achieved goal into those of a desired one, whose origin may be another."""
     reward: GoalReward
-    _last_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
+    _steps_left: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
     """For each row of the buffer: how many steps later its episode ends, as far as it is known."""
     _indexed: list[int] = field(default_factory=list)
 
@@ -95,21 +95,21 @@ class Hindsight:
         self._index(replay)
         stream = np.searchsorted(replay.offsets, positions, side="right") - 1
         offset, size = replay.offsets[stream], replay.sizes[stream]
-        remaining = self._last_rows[positions]
+        remaining = self._steps_left[positions]
         later, last = (
             offset + (positions - offset + ahead) % size for ahead in (rng.integers(remaining + 1), remaining)
         )
         return later, last
 
     def _index(self, replay: Replay) -> None:
-        """Brings `_last_rows` up to date. It reads only the episodes that were under way, and the new ones."""
-        if len(self._last_rows) != len(replay.rows):
-            self._last_rows = np.zeros(len(replay.rows), np.int32)
+        """Brings `_steps_left` up to date. It reads only the episodes that were under way, and the new ones."""
+        if len(self._steps_left) != len(replay.rows):
+            self._steps_left = np.zeros(len(replay.rows), np.int32)
             self._indexed = [0] * len(replay.added)
         for stream, (added, capacity) in enumerate(zip(replay.added, replay.capacities, strict=True)):
             counts = np.arange(max(self._indexed[stream], added - capacity), added)
             places = replay.offsets[stream] + counts % capacity
             ends = counts[replay.rows[places, replay.layout.columns.continues] == 0]
-            self._last_rows[places] = ends[np.searchsorted(ends, counts)] - counts
+            self._steps_left[places] = ends[np.searchsorted(ends, counts)] - counts
             # The newest row counts as an end until the next one comes.
             self._indexed[stream] = int(ends[-2]) + 1 if len(ends) > 1 else self._indexed[stream]

@@ -1,10 +1,14 @@
-"""Looks at a run's first rows for signs that it needs a setting: late rewards, a history or a delay."""
+"""What a run tells its user about its data: signs that it needs a setting, and the wild values that it set aside."""
+
+from collections.abc import Callable
 
 import numpy as np
 
+from dropac.data.outliers import Outlier, describe_reading, describe_reward
 from dropac.data.replay import Replay
 from dropac.data.spans import look_late
 from dropac.inference.encoder import Encoder
+from dropac.inference.observations import ObservationLayout
 from dropac.learner.learner import Learner
 
 _ROWS_TO_JUDGE = 100_000
@@ -18,7 +22,23 @@ _WORTH_EXPLAINING = 0.2
 """One observation must leave this share unexplained. Below it, history only makes up for the simple model."""
 
 
-def advice(learner: Learner, replay: Replay) -> list[str]:
+def about_outliers(
+    readings: list[Outlier], reward: Outlier | None, layout: ObservationLayout, place: Callable[[int], str]
+) -> list[str]:
+    """Returns a sentence for each. `place` gives the words for a row's step."""
+    sentences = []
+    for row, value, column in readings:
+        # Further columns are the history, which holds the same readings again.
+        if column < len(layout.columns):
+            written = value + (0 if layout.origin is None else layout.origin[column])
+            sentences.append(describe_reading(layout.columns[column].name, written, place(row)))
+    if reward is not None:
+        fault = describe_reward(reward.value, place(reward.row))
+        sentences.append(f"{fault} The mean reward stands in for it, unless another like it comes.")
+    return sentences
+
+
+def about_settings(learner: Learner, replay: Replay) -> list[str]:
     """Returns a sentence for each setting that is off, and that the buffer's first rows call for."""
     config, layout = learner.config, learner.layout
     rows = layout.unpack(replay.rows[: min(replay.sizes[0], _ROWS_TO_JUDGE)])

@@ -9,12 +9,12 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import optax
 
-from dropac.data.outliers import describe_reading, describe_reward
 from dropac.data.replay import Replay
 from dropac.errors import TrainingError
 from dropac.inference.encoder import Encoder
@@ -25,7 +25,7 @@ from dropac.learner.denoising import NEIGHBOUR_ROWS, noise_between_neighbours
 from dropac.learner.engine import Engine, LocalEngine, block_updates
 from dropac.learner.learner import Learner
 from dropac.learner.state import LearnerState, state_from_tree, state_to_tree
-from dropac.training.advice import advice
+from dropac.training.advice import about_outliers, about_settings
 from dropac.training.exploration import Actor
 from dropac.training.rollouts import Score
 from dropac.training.sources import Collector, LogSource, Source
@@ -301,8 +301,7 @@ class Loop:
         state = self.state
         self.mid_update = True
         if state.blocks == 0:
-            for sentence in advice(self.learner, self.replay):
-                warnings.warn(sentence, stacklevel=1)
+            _warn(about_settings(self.learner, self.replay))
         self._observe_new_rows()
         stats = self.statistics.current()._replace(departure=np.float32(self.source.departure or 0))
         self.engine.start(stats, self.replay, state.blocks)
@@ -327,16 +326,7 @@ class Loop:
         if not len(new_rows):
             return
         readings, reward = self.statistics.observe(self.learner.layout.sampled.unpack(self._rows_at(new_rows)))
-        layout = self.spaces.observations
-        for row, value, column in readings:
-            # Further columns are the history, which holds the same readings again.
-            if column < len(layout.columns):
-                written = value + (0 if layout.origin is None else layout.origin[column])
-                place = self._place(row, observed_before)
-                warnings.warn(describe_reading(layout.columns[column].name, written, place), stacklevel=1)
-        if reward is not None:
-            fault = describe_reward(reward.value, self._place(reward.row, observed_before))
-            warnings.warn(f"{fault} The mean reward stands in for it, unless another like it comes.", stacklevel=1)
+        _warn(about_outliers(readings, reward, self.spaces.observations, partial(self._place, since=observed_before)))
 
     def _score_reward_model(self, reward_model: Params, rows: np.ndarray) -> None:
         if len(rows):
@@ -397,3 +387,8 @@ class Loop:
         record = {"kind": "train", "step": state.steps, "updates": state.blocks * self.block_updates}
         departure = {} if self.source.departure is None else {"departure": self.source.departure}
         return record | means | self.denoising() | departure
+
+
+def _warn(sentences: list[str]) -> None:
+    for sentence in sentences:
+        warnings.warn(sentence, stacklevel=1)

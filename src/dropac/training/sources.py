@@ -24,10 +24,13 @@ _SCORED_LOG_ROWS = 128
 class Source(ABC):
     """A source of experience for the training loop."""
 
-    departure: float | None = None
-    """With a safe start: how far the actor may be from the controller."""
     may_pause = True
     """Whether there is time now to update, evaluate or save."""
+
+    @property
+    def departure(self) -> float | None:
+        """With a safe start: how far the actor may be from the controller."""
+        return None
 
     @abstractmethod
     def step(self, actor: Actor | None, step: int) -> tuple[int, list[Episode]]:
@@ -104,6 +107,10 @@ class Collector(Source):
         if self.config.update_between_episodes and not (isinstance(stepper, PlainStepper) and stepper.count == 1):
             raise InputError("update_between_episodes needs one plain environment, and not a vector of them.")
 
+    @property
+    def departure(self) -> float | None:
+        return self.explorer.safe_start.departure if self.explorer.safe_start else None
+
     def step(self, actor: Actor | None, step: int) -> tuple[int, list[Episode]]:
         episodes, stepper = self.episodes, self.episodes.stepper
         # The updates come before the reset, so that a rig does not drift from its first observation.
@@ -125,9 +132,7 @@ class Collector(Source):
     def write(self, replay: Replay) -> None:
         steps = self.unwritten
         self.unwritten = []
-        safe_start = self.explorer.safe_start
-        self.departure = safe_start.departure if safe_start else None
-        replay.guides = replay.with_guides() if safe_start else None
+        replay.guides = replay.with_guides() if self.explorer.safe_start else None
         if steps and self.config.hindsight and replay.hindsight is None:
             replay.hindsight = _hindsight(self.episodes.stepper)
         for step, log_mus in zip(steps, self.explorer.log_mus([step.choice for step in steps]), strict=True):
