@@ -19,7 +19,6 @@ def aiming(reward_fault=lambda env: 0.0, reading_fault=lambda env: 0.0):
         lambda env: reward_fault(env) - float(env.action[0] - np.clip(env.observation[0], -1, 1) / 2) ** 2,
         lambda env: np.float32(env.np_random.uniform(-1, 1, 3) + np.eye(3)[0] * reading_fault(env)),
         length=7,
-        ends=True,
     )
 
 
@@ -45,14 +44,24 @@ def test_growth_a_rare_flag_and_a_lasting_jump_are_real(column):
     assert np.array_equal(tamed, part)
 
 
-def test_a_wild_reward_counts_once_it_recurs():
-    sizes, usual = RewardSizes(), np.linspace(-1, 1, 50)
-    sizes.counted(usual)
-    counts, wild = sizes.counted(np.append(usual, -1e6))
-    assert wild[:2] == (50, -1e6) and counts.sum() == 50 and sizes.limit < 1e6
-    assert sizes.counted(usual)[1] is None and sizes.limit < 1e6
-    counts, wild = sizes.counted(np.append(usual, -3e5))
-    assert wild is None and counts.all() and sizes.limit == np.inf
+@pytest.mark.parametrize(("offset", "wild", "again"), [(0, -1e6, -3e5), (0, -9999, -9999), (1000, 0, 0)])
+def test_a_wild_reward_counts_once_it_recurs(offset, wild, again):
+    sizes, usual, going_on = RewardSizes(), offset + np.linspace(-1, 1, 50), np.zeros(51, bool)
+    sizes.sort(usual, going_on[1:])
+    counts, _, found = sizes.sort(np.append(usual, wild), going_on)
+    assert found[:2] == (50, wild) and counts.sum() == 50
+    assert sizes.sort(usual, going_on[1:])[2] is None and sizes.limit < abs(wild - offset)
+    counts, is_usual, found = sizes.sort(np.append(usual, again), going_on)
+    assert found is None and counts.all() and is_usual.sum() == 50 and sizes.limit == np.inf
+
+
+def test_a_first_prize_that_ends_its_episode_counts():
+    counts, is_usual, found = RewardSizes().sort(np.append(np.linspace(-0.1, 0, 50), 100), np.arange(51) == 50)
+    assert found is None and counts.all() and not is_usual[-1]
+
+
+def test_a_goal_that_has_seldom_changed_is_not_wild():
+    assert ReadingFilter().tamed(np.repeat([1.0, 1.02, 1.01, -1.0], [300, 300, 300, 50])[:, None], (0,), 950)[1] == []
 
 
 def test_the_stretch_is_the_identity_at_0_and_has_the_stated_slope():
@@ -66,6 +75,7 @@ def test_the_stretch_is_the_identity_at_0_and_has_the_stated_slope():
     ("fault", "message"),
     [
         ({"reward_fault": lambda env: -1e6 * (env.steps == 300)}, "The reward at step 300 is -1e"),
+        ({"reward_fault": lambda env: 1000 * (env.steps != 300)}, "The reward at step 300 is -"),
         ({"reading_fault": lambda env: 1e6 * (env.steps == 300)}, "obs_0 is 1e.06 at step 301"),
     ],
 )

@@ -209,13 +209,41 @@ def test_a_safe_start_keeps_near_the_controller_and_ends_up_better():
 
 def test_the_departure_grows_with_good_episodes_and_halves_after_a_bad_one():
     start = SafeStart()
-    for reward in (9.0, 11.0):
+    for reward in (9.0, -9999.0, 11.0):
         start.observe(0, reward, ends=True, warming_up=True)
     departures = [start.departure]
     for reward in (10.0, 2.0, 9.0):
         start.observe(0, reward, ends=True, warming_up=False)
         departures.append(start.departure)
     assert departures[1] > departures[0] and departures[2:] == [departures[1] / 2] * 2
+
+
+def test_each_environment_gets_its_own_copy_of_a_controller_with_a_memory():
+    class Ramp:
+        def reset(self):
+            self.level = 0.0
+
+        def __call__(self, seen):
+            self.level += 0.1
+            return [self.level]
+
+    rows = stored_rows(dropac.SAC(counting, warmup_policy=Ramp(), n_envs=3, **TINY).learn(45))
+    np.testing.assert_allclose(np.tanh(rows.action[:, 0]), 0.1 * (rows.observation[:, 1] + 1), atol=1e-5)
+
+
+def test_a_controller_may_not_take_a_closed_action_or_misread_normalised_observations():
+    with pytest.raises(dropac.DropacError, match="closed action"):
+        dropac.EnergyAC(Doors, warmup_policy=lambda seen: 3, **TINY).learn(40)
+    with pytest.raises(dropac.DropacError, match="normalised observations"):
+        dropac.SAC(gym.wrappers.NormalizeObservation(Echo()), warmup_policy=lambda seen: seen)
+
+
+def test_the_guard_comes_back_with_the_controller(tmp_path):
+    options = {"warmup_policy": lambda seen: [0.0]}
+    dropac.SAC("Pendulum-v1", out=tmp_path, **TINY | options).learn(100)
+    with pytest.warns(UserWarning, match="Pass warmup_policy= again"):
+        dropac.resume(tmp_path).learn(1)
+    assert np.abs(stored_rows(dropac.resume(tmp_path, **options).learn(50)).action[-50:]).max() < 0.051
 
 
 def test_a_discrete_safe_start_begins_as_the_controller():

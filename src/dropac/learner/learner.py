@@ -98,10 +98,11 @@ class Learner:
         """Returns [..., width] gathered rows as the networks read them."""
         layout = self.layout.sampled
         rows = layout.unpack(packed)
+        is_wild = abs(rows.reward - stats.reward_mean) > stats.reward_limit
         rows = rows._replace(
             action=layout.latent(rows.action),
             next_action=layout.latent(rows.next_action),
-            reward=namespace(packed).where(abs(rows.reward) > stats.reward_limit, stats.reward_mean, rows.reward),
+            reward=namespace(packed).where(is_wild, stats.reward_mean, rows.reward),
         )
         observation, next_observation = stats.encoder(rows.observation), stats.encoder(rows.next_observation)
         return Batch(

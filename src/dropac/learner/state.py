@@ -81,7 +81,7 @@ class RunningStats(NamedTuple):
     value_stretch: Array = 0.0
     """Above 0 once a few rewards are far larger than the rest (see `maths.stretch`)."""
     reward_limit: Array = np.inf
-    """A reward of a larger size is wild, and the mean reward stands in for it."""
+    """A reward that is further than this from the mean is wild, and the mean stands in for it."""
     departure: Array = 0.0
     """With a safe start: how far the actor may be from the controller (see `training.safe_start`)."""
 

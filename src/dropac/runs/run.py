@@ -385,7 +385,8 @@ class Run:
         updates = (first_update, loop.updates())
         if not loop.state.blocks and self.steps >= self.goal > 0:
             first = loop.state.pace.step_of(loop.block_updates)
-            until = f"step {first:,}" if first > self.steps else "the first reward is paid"
+            event = "an episode ends" if self.config.update_between_episodes else "the first reward is paid"
+            until = f"step {first:,}" if first > self.steps else event
             warnings.warn(f"Nothing is learned until {until}. Train for more steps than that.", stacklevel=4)
         elif self.config.schedule and updates[0] < updates[1] and not any(map(loop.learner.schedule, updates)):
             warnings.warn("The schedule has brought the learning rate to 0, so nothing was learned.", stacklevel=4)

@@ -54,6 +54,8 @@ class Explorer:
         self.memory: Memory | None = None
         self.controller = None if warmup_policy is None else Controller(warmup_policy)
         self.safe_start = None if warmup_policy is None else SafeStart()
+        self._idle_start: SafeStart | None = None
+        """Kept through a resume without the controller, for a later one with it."""
         self.may_search = config.reward_search and not (config.late_rewards or config.hindsight or self.controller)
         self.search: RewardSearch | None = None
 
@@ -95,11 +97,12 @@ class Explorer:
                 yield np.where(choice.overruled, UNKNOWN_LOG_MU, next(densities)).tolist()
 
     def to_tree(self) -> dict[str, Any]:
+        saved = self.safe_start or self._idle_start
         return {
             "rng": self.rng,
             "memory": self.memory,
             "search": self.search and vars(self.search),
-            "safe_start": self.safe_start and vars(self.safe_start),
+            "safe_start": saved and vars(saved),
         }
 
     def restore(self, tree: dict[str, Any]) -> None:
@@ -110,6 +113,7 @@ class Explorer:
         if saved is not None and self.controller is None and saved.departure < FULL_DEPARTURE:
             warnings.warn("This run was still held near your controller. Pass warmup_policy= again.", stacklevel=7)
         self.safe_start = saved if self.controller else None
+        self._idle_start = saved
 
     def _choice(
         self, actor: Actor | None, values: np.ndarray, episodes: Episodes, is_first: list[bool], step: int

@@ -341,9 +341,10 @@ class Loop:
     def _place(self, row: int, since: list[int]) -> str:
         """Returns words for the step that gave this one of the buffer's rows after `since`."""
         stream, count = self.replay.origin_of(row, since)
+        at = "in the span near" if self.config.late_rewards else "at"
         if self.state.env_streams <= 1:
-            return f"at step {self.state.steps - self.replay.added[stream] + count:,}"
-        return f"at step {count:,} of environment {stream - len(since) + self.state.env_streams}"
+            return f"{at} step {self.state.steps - self.replay.added[stream] + count:,}"
+        return f"{at} step {count:,} of environment {stream - len(since) + self.state.env_streams}"
 
     def _acting_networks(self, learner_state: LearnerState) -> tuple[Actor, Params | None]:
         actor = Actor(self.learner.actor.acting_params(learner_state), self.stats.encoder)
@@ -368,7 +369,8 @@ class Loop:
         self.mid_update = False
 
     def _divergence_in(self, metrics: dict[str, float]) -> TrainingError | None:
-        largest_reward = max(self.statistics.sizes.largest, float(self.stats.reward_scale))
+        sizes = self.statistics.sizes
+        largest_reward = max(abs(sizes.centre or 0) + sizes.largest, float(self.stats.reward_scale))
         largest_q = _DIVERGED * largest_reward / (1 - self.config.gamma + 1e-4)
         for name, value in metrics.items():
             if not math.isfinite(value) or (name == "q" and abs(value) > largest_q):

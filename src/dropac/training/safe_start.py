@@ -4,6 +4,7 @@ The controller acts alone during the warm-up, and its returns set the standard. 
 small. It grows while the learner does at least as well, and halves after an episode that is clearly worse.
 """
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ _LARGEST_GROWTH = 1.25
 _LONGEST_TRIAL = 1000
 """A longer episode is judged in parts of this many steps."""
 _RECENT_TRIALS = 5
+_SLACK = 0.05
 _MARGIN = 0.25
 """A trial is clearly worse if it is below the controller's worst by this share of the controller's range."""
 
@@ -36,6 +38,7 @@ class Controller:
     def __init__(self, policy: WarmupPolicy) -> None:
         self.policy = policy
         self.states: dict[int, Any] = {}
+        self._copies = {0: policy}
 
     @cached_property
     def _takes_masks(self) -> bool:
@@ -51,19 +54,30 @@ class Controller:
             if masks is not None and self._takes_masks and isinstance(actions, Choices)
             else None
         )
-        if any(is_first) and hasattr(self.policy, "reset"):
-            self.policy.reset()
         steps = enumerate(zip(observations, is_first, strict=True))
         unit = np.array([actions.to_unit(self._action(index, *step, given)) for index, step in steps])
         if unit.ndim != 2:
             raise InputError(f"The controller must return one action, of shape {actions.shape}.")
+        if masks is not None and (unit * ~masks).any():
+            raise InputError(
+                "The controller chose a closed action. Give it the parameter action_masks, to see which are open."
+            )
         return unit
+
+    def _own_policy(self, index: int) -> WarmupPolicy:
+        """A controller with `reset` has a memory, so each environment needs its own."""
+        if index not in self._copies:
+            self._copies[index] = copy.deepcopy(self.policy) if hasattr(self.policy, "reset") else self.policy
+        return self._copies[index]
 
     def _action(self, index: int, observation: Any, is_first: bool, masks: np.ndarray | None) -> Any:
         options = {} if masks is None else {"action_masks": masks[index]}
-        predict: Callable[..., Any] | None = getattr(self.policy, "predict", None)
+        policy = self._own_policy(index)
+        if is_first and hasattr(policy, "reset"):
+            policy.reset()
+        predict: Callable[..., Any] | None = getattr(policy, "predict", None)
         if predict is None:
-            return self.policy(observation, **options)
+            return policy(observation, **options)
         state = None if is_first else self.states.get(index)
         action, self.states[index] = predict(observation, state=state, deterministic=True, **options)
         return action
@@ -97,12 +111,19 @@ class SafeStart:
             self._judge(*trial[:2])
 
     def _judge(self, total: float, length: int) -> None:
-        standard = np.array(self.standard)
-        self.recent = [*self.recent, total][-_RECENT_TRIALS:]
+        standard = _without_wild(np.array(self.standard))
         # The slack lets a learner move on from a controller whose returns are always the same.
-        slack = 0.05 * abs(standard.mean())
+        slack = _SLACK * abs(standard.mean())
+        self.recent = [*self.recent, min(total, standard.max() + np.ptp(standard) + slack)][-_RECENT_TRIALS:]
         if total < standard.min() - _MARGIN * np.ptp(standard) - 2 * slack:
             self.departure = max(self.departure / 2, _FIRST_DEPARTURE / 4)
         elif np.mean(self.recent) >= standard.mean() - standard.std() / np.sqrt(len(self.recent)) - slack:
             growth = min(2 ** (length / _STEPS_TO_DOUBLE), _LARGEST_GROWTH)
             self.departure = min(self.departure * growth, FULL_DEPARTURE)
+
+
+def _without_wild(returns: np.ndarray) -> np.ndarray:
+    """One faulty reward must not set a standard that every episode meets."""
+    typical = returns[np.argsort(np.abs(returns))[(len(returns) - 1) // 2]]
+    distances = np.abs(returns - typical)
+    return returns[distances <= 10 * np.quantile(distances, 0.5, method="lower") + abs(typical)]

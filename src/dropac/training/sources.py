@@ -104,6 +104,12 @@ class Collector(Source):
         """With late rewards: each environment's steps that wait for their payment."""
         if self.config.hindsight and (reason := goals.why_no_goals(stepper)):
             raise InputError(f"For hindsight in this environment, {reason}. Or give --no-hindsight.")
+        # Only a model that was trained behind such a wrapper expects its observations.
+        if warmup_policy and stepper.spaces.observations.normalised and not hasattr(warmup_policy, "observation_space"):
+            raise InputError(
+                "warmup_policy would get normalised observations, and not the plant's own. Remove VecNormalize or "
+                "NormalizeObservation: dropac normalises observations itself."
+            )
         if self.config.update_between_episodes and not (isinstance(stepper, PlainStepper) and stepper.count == 1):
             raise InputError("update_between_episodes needs one plain environment, and not a vector of them.")
 

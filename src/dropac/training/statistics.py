@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dropac.config import Config
-from dropac.data.outliers import Outlier, ReadingFilter, RewardSizes
+from dropac.data.outliers import USUAL_SHARE, Outlier, ReadingFilter, RewardSizes
 from dropac.data.replay import Rows
 from dropac.inference.encoder import Encoder
 from dropac.inference.history import History
@@ -34,8 +34,10 @@ class Statistics:
         self._one_hot = Encoder.identity(self.categories)
         self.observations = Moments.empty(len(self._one_hot.mean))
         self.rewards = Moments.empty()
+        self.usual_rewards = Moments.empty()
+        """Without the rare large ones."""
         self.last_rewards: Moments | None = Moments.empty()
-        """The rewards of steps that terminated. None for a run of format version 3 or below, which lacks them."""
+        """The usual rewards of steps that terminated. None for a run of format version 3 or below, which lacks them."""
         self.value_offset = 0.0
         self.readings = ReadingFilter()
         self.sizes = RewardSizes()
@@ -52,12 +54,14 @@ class Statistics:
         values, wild_readings = self.readings.tamed(rows.observation, self.categories, total)
         self.observations = self.observations.merged(self._one_hot.moments(values))
         self.model_has_signal |= bool(rows.terminated.any())
-        counts, wild_reward = self.sizes.counted(rows.reward)
+        counts, is_usual, wild_reward = self.sizes.sort(rows.reward, rows.terminated > 0)
         if counts.any():
             self.rewards = self.rewards.merged(Moments.of(rows.reward[counts]))
-        if self.last_rewards is not None and (is_last := counts & (rows.terminated > 0)).any():
+        if is_usual.any():
+            self.usual_rewards = self.usual_rewards.merged(Moments.of(rows.reward[is_usual]))
+        if self.last_rewards is not None and (is_last := is_usual & (rows.terminated > 0)).any():
             self.last_rewards = self.last_rewards.merged(Moments.of(rows.reward[is_last]))
-        if self.last_rewards is not None and self.config.scale_rewards and self.rewards.variance > 0:
+        if self.last_rewards is not None and self.config.scale_rewards and self.usual_rewards.variance > 0:
             self._choose_offset()
         return wild_readings, wild_reward
 
@@ -72,9 +76,10 @@ class Statistics:
     def current(self) -> RunningStats:
         """Returns what the update needs to know of the data so far."""
         config, rewards = self.config, self.rewards
-        magnitude = self._magnitude(self.value_offset)
-        stretches = config.scale_rewards and self.sizes.has_rare_large(rewards.total)
-        unit = max(self._usual_magnitude(), _SMALLEST_USUAL_SHARE * magnitude) if stretches else magnitude
+        usual = self._magnitude(self.value_offset)
+        magnitude = math.sqrt(usual**2 + max(rewards.variance - self.usual_rewards.variance, 0))
+        stretches = config.scale_rewards and USUAL_SHARE * rewards.total <= self.usual_rewards.total < rewards.total
+        unit = max(usual, _SMALLEST_USUAL_SHARE * magnitude) if stretches else magnitude
         return RunningStats(
             encoder=self._encoder(),
             reward_mean=np.float32(rewards.mean),
@@ -92,6 +97,7 @@ class Statistics:
         return {
             "observations": self.observations,
             "rewards": self.rewards,
+            "usual_rewards": self.usual_rewards,
             "last_rewards": self.last_rewards,
             "value_offset": self.value_offset,
             "readings": self.readings.to_tree(),
@@ -107,6 +113,7 @@ class Statistics:
         self.last_rewards = tree["last_rewards"] and Moments(*tree["last_rewards"])
         self.value_offset = tree["value_offset"]
         self.scored = tree["scored"]
+        self.usual_rewards = Moments(*tree.get("usual_rewards", self.rewards))
         if "sizes" in tree:
             self.readings = ReadingFilter(**tree["readings"])
             self.sizes = RewardSizes(**tree["sizes"])
@@ -115,7 +122,7 @@ class Statistics:
         else:
             # Files from before outliers were told apart count every value as usual.
             self.readings = ReadingFilter.trusting(len(self.layout.categories))
-            self.sizes = RewardSizes(tree["largest_reward"], self.rewards, tree["largest_reward"])
+            self.sizes = RewardSizes(0.0, tree["largest_reward"], tree["largest_reward"])
             self.model_has_signal = True
 
     def _eta(self) -> float:
@@ -136,21 +143,17 @@ class Statistics:
     def _offset_moments(self) -> tuple[float, float]:
         """Returns the means of r · k and of k²."""
         assert self.last_rewards is not None
-        share = self.last_rewards.total / self.rewards.total
+        share = self.last_rewards.total / self.usual_rewards.total
         k = 1 - self.config.gamma
-        return float(k * self.rewards.mean + (1 - k) * share * self.last_rewards.mean), k**2 + (1 - k**2) * share
+        return float(k * self.usual_rewards.mean + (1 - k) * share * self.last_rewards.mean), k**2 + (1 - k**2) * share
 
     def _magnitude(self, offset: float) -> float:
-        """Returns the root mean square of the rewards that the critics would see, or 1 if they are all 0."""
-        mean_square = float(self.rewards.variance + self.rewards.mean**2)
+        """Returns the root mean square of the usual rewards that the critics would see, or 1 if they are all 0."""
+        mean_square = float(self.usual_rewards.variance + self.usual_rewards.mean**2)
         if offset:
             mean_rk, mean_kk = self._offset_moments()
             mean_square += offset * (offset * mean_kk - 2 * mean_rk)
         return math.sqrt(mean_square) if mean_square > 1e-40 else 1.0
-
-    def _usual_magnitude(self) -> float:
-        usual = self.sizes.usual
-        return math.sqrt(usual.variance + (usual.mean - (1 - self.config.gamma) * self.value_offset) ** 2)
 
     def _encoder(self) -> Encoder:
         if not self.config.normalise_observations:

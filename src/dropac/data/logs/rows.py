@@ -88,7 +88,9 @@ def faulty_rewards(log: Log) -> tuple[np.ndarray, list[str]]:
                 f"The {name} is {amounts[row]:g} in {is_mark.sum():,} rows, first {_place(log, row)}. That looks "
                 "like a mark for a missing value. If it is a real amount, change its last digit."
             )
-    counts, wild = RewardSizes().counted(np.where(is_faulty, 0, log.rewards))
+    counts, _, wild = RewardSizes().sort(
+        np.where(is_faulty, np.median(log.rewards[~is_faulty]), log.rewards), log.terminated
+    )
     if wild is not None:
         notes.append(describe_reward(wild.value, _place(log, wild.row)))
     return is_faulty | ~counts, notes
