@@ -37,6 +37,19 @@ def test_a_window_continues_exactly_where_its_episode_does(capacities, events, w
     assert all(set(step) == held for step in numbers)
 
 
+@pytest.mark.parametrize("together", [2, 7, 40])
+def test_steps_written_together_give_the_rows_that_they_give_one_by_one(together):
+    rng = np.random.default_rng(0)
+    singly, jointly = Replay(LAYOUT, [1, 5, 50]), Replay(LAYOUT, [1, 5, 50])
+    for _ in range(6):
+        new = {0: [], 1: [], 2: []}
+        for stream in rng.integers(3, size=together).tolist():
+            new[stream].append(Step(*rng.random(5), False, not singly.added[stream] or rng.random() < 0.3))
+            singly.add(stream, new[stream][-1])
+        jointly.extend(new)
+        assert jointly.added == singly.added and np.array_equal(jointly.rows, singly.rows)
+
+
 def test_rows_are_equally_likely_across_uneven_streams():
     replay = Replay(LAYOUT, [10, 10])
     for number, stream in enumerate([0, 1, 1, 1]):

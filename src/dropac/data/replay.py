@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -205,25 +205,59 @@ class Replay:
         return np.minimum(self.added, self.capacities)
 
     def add(self, stream: int, step: Step) -> None:
+        self.extend({stream: [step]})
+
+    def extend(self, new: Mapping[int, Sequence[Step]]) -> None:
+        """Writes consecutive steps to each of these streams. Many together cost little more than one."""
+        steps = [step for each in new.values() for step in each]
+        if not steps:
+            return
+        at = self.layout.columns
+        rows = self._packed(steps)
+        # Every row is first linked to the one after it, which is right for nearly all.
+        rows[:-1, at.continues] = 1
+        rows[:-1, at.next_action], rows[:-1, at.next_log_mu] = rows[1:, at.action], rows[1:, at.log_mu]
+        link = slice(at.continues, at.span.start)
+        for index, step in enumerate(steps):
+            if step.first:
+                rows[index - 1, link] = 0
+        start = 0
+        for stream, each in new.items():
+            if each:
+                rows[start + len(each) - 1, link] = 0
+                self._append(stream, rows[start : start + len(each)], each)
+                start += len(each)
+
+    def _packed(self, steps: Sequence[Step]) -> np.ndarray:
+        """Returns the rows of these steps, with none linked to the next."""
+        at, count = self.layout.columns, len(steps)
+        fields: Any = Step(*zip(*steps, strict=True))
+        latents = np.array(fields.latent).reshape(count, -1)
+        rows = np.zeros((count, self.layout.width), np.float32)
+        rows[:, at.observation] = np.array(fields.observation).reshape(count, -1)
+        rows[:, at.next_observation] = np.array(fields.next_observation).reshape(count, -1)
+        rows[:, at.action] = latents.argmax(1)[:, None] if self.layout.discrete else latents
+        rows[:, at.log_mu], rows[:, at.reward], rows[:, at.terminated] = fields.log_mu, fields.reward, fields.terminated
+        if any(fields.span):
+            rows[:, at.span] = [span or (0, 0) for span in fields.span]
+        return rows
+
+    def _append(self, stream: int, rows: np.ndarray, steps: Sequence[Step]) -> None:
+        """Puts the rows of these steps at a stream's head, and links the stream's last row to them."""
         at, offset = self.layout.columns, int(self.offsets[stream])
         added, capacity = self.added[stream], self.capacities[stream]
-        action = step.latent.argmax() if self.layout.discrete else step.latent
-        if not step.first:
+        if not steps[0].first:
             previous = self.rows[offset + (added - 1) % capacity]
             previous[at.continues] = 1
-            previous[at.next_action], previous[at.next_log_mu] = action, step.log_mu
-        row = self.rows[offset + added % capacity]
-        row[at.observation], row[at.next_observation] = step.observation, step.next_observation
-        row[at.action], row[at.log_mu] = action, step.log_mu
-        row[at.reward], row[at.terminated] = step.reward, step.terminated
-        row[at.continues :] = 0
-        if step.span:
-            row[at.span] = step.span
-        if step.masks is not None or self.closed is not None:
-            self.with_masks()[offset + added % capacity] = False if step.masks is None else ~step.masks
-        if step.guide is not None:
-            self.with_guides()[offset + added % capacity] = step.guide
-        self.added[stream] += 1
+            previous[at.next_action], previous[at.next_log_mu] = rows[0, at.action], steps[0].log_mu
+        for number, step in enumerate(steps):
+            place = offset + (added + number) % capacity
+            self.rows[place] = rows[number]
+            if step.masks is not None or self.closed is not None:
+                self.with_masks()[place] = False if step.masks is None else ~step.masks
+            if step.guide is not None:
+                self.with_guides()[place] = step.guide
+        self.added[stream] += len(steps)
 
     def with_masks(self) -> np.ndarray:
         """Returns `closed`, which is made if there is none."""
@@ -249,16 +283,20 @@ class Replay:
         A window may run over an episode's end or the ring's head; `continues` is 0 there.
         """
         sizes = self.sizes
-        ends = np.cumsum(sizes)
-        position = rng.integers(ends[-1], size=(batches, 1, windows))
-        stream = np.searchsorted(ends, position, side="right") if len(ends) > 1 else 0
-        first = position - (ends - sizes)[stream]
+        ends = sizes.cumsum()
+        first = rng.integers(int(ends[-1]), size=(batches, 1, windows))
+        stream = np.searchsorted(ends, first, side="right") if len(ends) > 1 else 0
         if recency != 1:
-            age = (sizes[stream] * rng.random(position.shape) ** recency).astype(int)
+            age = (sizes[stream] * rng.random(first.shape) ** recency).astype(int)
             # The window ends at that age. One that began there would often run over the head, into the oldest rows.
             first = np.array(self.added)[stream] - window - age
-        within = (first + np.arange(window)[:, None]) % sizes[stream]
-        return (self.offsets[stream] + within).astype(np.int32)
+        elif len(ends) > 1:
+            first -= (ends - sizes)[stream]
+        if window > 1 or recency != 1:
+            first = first + np.arange(window)[:, None]
+            # The remainder, which NumPy's own operator takes several times as long to find.
+            first -= first // sizes[stream] * sizes[stream]
+        return (self.offsets[stream] + first).astype(np.int32)
 
     def rarity(self, positions: np.ndarray) -> np.ndarray:
         """Returns how rarely the log takes each discrete action at these rows: 0 if there is no log."""
@@ -286,7 +324,7 @@ class Replay:
             offset + np.arange(max(then, now - capacity), now) % capacity
             for offset, then, now, capacity in zip(self.offsets, added, self.added, self.capacities, strict=True)
         ]
-        return np.concatenate(indices)
+        return indices[0] if len(indices) == 1 else np.concatenate(indices)
 
     def to_tree(self) -> dict[str, Any]:
         return {

@@ -18,7 +18,10 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, values: np.ndarray) -> "Moments":
         """Returns the moments of `values` along its first axis."""
-        return cls(len(values), values.mean(0, dtype=np.float64), values.var(0, dtype=np.float64))
+        # NumPy's `mean` and `var` give the same numbers, and take three times as long on a block's few rows.
+        mean = np.add.reduce(values, 0, np.float64) / len(values)
+        deviations = values - mean
+        return cls(len(values), mean, np.add.reduce(np.square(deviations, out=deviations)) / len(values))
 
     def merged(self, other: "Moments") -> "Moments":
         """Returns the moments of both sets of values together (Chan et al. 1979)."""

@@ -82,19 +82,21 @@ class Explorer:
         if self.search is not None and self.search.is_over(step):
             self.search = None
 
-    def log_mus(self, choices: Sequence[Choice]) -> Iterator[list[float]]:
-        """Yields log μ of each choice's actions. They cost far less together than one step at a time."""
-        densities: Iterator[np.ndarray] = iter(())
+    def log_mus(self, choices: Sequence[Choice]) -> list[list[float]]:
+        """Returns log μ of each choice's actions. They cost far less together than one step at a time."""
+        densities: Iterator[list[float]] = iter(())
         if drawn := [choice for choice in choices if choice.heads is not None]:
-            heads = np.array([choice.heads for choice in drawn])
-            densities = iter(self.distribution.log_prob(heads, np.array([choice.latents for choice in drawn])))
+            heads, latents = np.array([each.heads for each in drawn]), np.array([each.latents for each in drawn])
+            densities = iter(self.distribution.log_prob(heads, latents).tolist())
+        log_mus = []
         for choice in choices:
             if choice.heads is None:
-                yield [choice.other_log_mu] * len(choice.units)
+                log_mus.append([choice.other_log_mu] * len(choice.units))
             elif choice.overruled is None:
-                yield next(densities).tolist()
+                log_mus.append(next(densities))
             else:
-                yield np.where(choice.overruled, UNKNOWN_LOG_MU, next(densities)).tolist()
+                log_mus.append(np.where(choice.overruled, UNKNOWN_LOG_MU, next(densities)).tolist())
+        return log_mus
 
     def to_tree(self) -> dict[str, Any]:
         saved = self.safe_start or self._idle_start
@@ -146,8 +148,10 @@ class Explorer:
 
     def _draw(self, head: np.ndarray, masks: np.ndarray | None) -> Choice:
         head = masked(head, masks)
-        latents = np.atleast_2d(self.distribution.draw(head, self.rng))
-        return Choice(self.distribution.to_unit(latents), latents, head.reshape(len(latents), -1))
+        latents = self.distribution.draw(head, self.rng)
+        if latents.ndim == 1:
+            head, latents = head[None], latents[None]
+        return Choice(self.distribution.to_unit(latents), latents, head)
 
     def _given(self, units: np.ndarray, log_mu: float = UNKNOWN_LOG_MU) -> Choice:
         return Choice(units, self.distribution.to_latent(units), None, log_mu)

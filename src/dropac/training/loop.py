@@ -275,6 +275,8 @@ class Loop:
         self._unwritten_steps += 1
         if self._unwritten_steps >= _WRITE_EVERY:
             self._write_rows()
+        if not episodes:
+            return []
         for episode in episodes:
             state.recent_return_sum += episode.observed_return
             state.recent_episodes += 1

@@ -122,7 +122,8 @@ class Episodes:
         return True
 
     def _extended(self, episode: Episode, transition: Transition, step: int) -> Episode:
-        self._require_finite(transition.next_values, f"{self.activity} step {step}")
+        if problem := self.stepper.spaces.observations.first_non_finite(transition.next_values):
+            raise _not_finite(f"{self.activity} step {step}", problem)
         if not abs(transition.reward) < _LARGEST_REWARD:
             raise _not_finite(f"{self.activity} step {step}", f"the reward is {transition.reward}")
         observed, clean, length = episode[:3]

@@ -139,12 +139,14 @@ class Collector(Source):
         steps = self.unwritten
         self.unwritten = []
         replay.guides = replay.with_guides() if self.explorer.safe_start else None
-        if steps and self.config.hindsight and replay.hindsight is None:
+        if not steps:
+            return
+        if self.config.hindsight and replay.hindsight is None:
             replay.hindsight = _hindsight(self.episodes.stepper)
-        for step, log_mus in zip(steps, self.explorer.log_mus([step.choice for step in steps]), strict=True):
-            for index, transition in enumerate(step.transitions):
-                if transition is not None:
-                    self._add(replay, step, index, transition, log_mus[index])
+        log_mus = self.explorer.log_mus([step.choice for step in steps])
+        count = self.episodes.stepper.count
+        first = len(replay.capacities) - count
+        replay.extend({first + index: self._rows(steps, log_mus, index) for index in range(count)})
 
     def rows_to_score(self, replay: Replay, new_rows: np.ndarray, block: int) -> np.ndarray:
         # The model has not trained on these yet, so its errors on them are honest.
@@ -168,20 +170,28 @@ class Collector(Source):
         self.may_pause = not (self.config.update_between_episodes and self.episodes.running)
         return is_restored
 
-    def _add(self, replay: Replay, step: _Step, index: int, transition: Transition, log_mu: float) -> None:
-        row = Step(
-            observation=step.values[index],
-            latent=step.choice.latents[index],
-            log_mu=log_mu,
-            reward=transition.reward,
-            next_observation=transition.next_values,
-            terminated=transition.terminated,
-            first=step.is_first[index],
-            masks=step.masks_of(index, transition.terminated or transition.truncated),
-            guide=None if step.choice.guides is None else step.choice.guides[index],
-        )
-        for ready in self.open_spans[index].add(row, transition.truncated) if self.open_spans else (row,):
-            replay.add(len(replay.capacities) - len(step.transitions) + index, ready)
+    def _rows(self, steps: list[_Step], log_mus: list[list[float]], index: int) -> list[Step]:
+        """Returns one environment's rows that are ready for the buffer."""
+        rows = []
+        for step, log_mu in zip(steps, log_mus, strict=True):
+            values, choice, transitions, is_first, masks, next_masks = step
+            if (transition := transitions[index]) is None:
+                continue
+            next_values, reward, _, terminated, truncated, _ = transition
+            row = Step(
+                values[index],
+                choice.latents[index],
+                log_mu[index],
+                reward,
+                next_values,
+                terminated,
+                is_first[index],
+                None,
+                None if masks is None and next_masks is None else step.masks_of(index, terminated or truncated),
+                None if choice.guides is None else choice.guides[index],
+            )
+            rows += self.open_spans[index].add(row, truncated) if self.open_spans else [row]
+        return rows
 
 
 def _hindsight(stepper: Stepper) -> Hindsight:

@@ -53,13 +53,18 @@ class Statistics:
         total = self.observations.total + len(rows.reward)
         values, wild_readings = self.readings.tamed(rows.observation, self.categories, total)
         self.observations = self.observations.merged(self._one_hot.moments(values))
-        self.model_has_signal |= bool(rows.terminated.any())
-        counts, is_usual, wild_reward = self.sizes.sort(rows.reward, rows.terminated > 0)
-        if counts.any():
-            self.rewards = self.rewards.merged(Moments.of(rows.reward[counts]))
-        if is_usual.any():
-            self.usual_rewards = self.usual_rewards.merged(Moments.of(rows.reward[is_usual]))
-        if self.last_rewards is not None and (is_last := is_usual & (rows.terminated > 0)).any():
+        terminated = rows.terminated > 0
+        has_endings = bool(terminated.any())
+        self.model_has_signal |= has_endings
+        counts, is_usual, wild_reward = self.sizes.sort(rows.reward, terminated)
+        counted, usual = rows.reward[counts], rows.reward[is_usual]
+        if len(counted):
+            moments = Moments.of(counted)
+            self.rewards = self.rewards.merged(moments)
+        if len(usual):
+            # Each is all the rewards up to some size, so with the same number they are the same.
+            self.usual_rewards = self.usual_rewards.merged(moments if len(usual) == len(counted) else Moments.of(usual))
+        if self.last_rewards is not None and has_endings and (is_last := is_usual & terminated).any():
             self.last_rewards = self.last_rewards.merged(Moments.of(rows.reward[is_last]))
         if self.last_rewards is not None and self.config.scale_rewards and self.usual_rewards.variance > 0:
             self._choose_offset()
