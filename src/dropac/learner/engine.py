@@ -23,6 +23,8 @@ from dropac.maths.streams import Purpose, stream
 
 _BLOCK_UPDATES = 32
 """Long enough to hide the cost of a call, and short enough that the acting copy of the actor stays fresh."""
+ALIGNMENT = 64
+"""JAX on the CPU copies an input, unless its address is a multiple of this."""
 
 
 class BatchIndices(NamedTuple):
@@ -49,9 +51,16 @@ def block_updates(config: Config) -> int:
     return math.ceil(_BLOCK_UPDATES / config.policy_delay) * config.policy_delay
 
 
-def sample_indices(learner: Learner, replay: Replay, block: int) -> BatchIndices:
-    """Draws a block's rows and noise. They depend only on the seed, the block's number and the buffer."""
+def noise_shape(learner: Learner) -> tuple[int, ...]:
+    """Returns the shape of a block's standard normal noise."""
     config, layout = learner.config, learner.layout
+    cycles = block_updates(config) // config.policy_delay
+    return cycles, config.policy_delay, 2, config.batch_size, 0 if layout.discrete else layout.actions
+
+
+def sample_indices(learner: Learner, replay: Replay, block: int, with_noise: bool = True) -> BatchIndices:
+    """Draws a block's rows and noise. They depend only on the seed, the block's number and the buffer."""
+    config = learner.config
     updates = block_updates(config)
     shape = (updates // config.policy_delay, config.policy_delay, config.batch_size)
     rng = stream(config.seed, Purpose.SAMPLING, block)
@@ -59,8 +68,7 @@ def sample_indices(learner: Learner, replay: Replay, block: int) -> BatchIndices
     positions = replay.positions(rng, updates, config.window, windows, config.recency)
     if replay.hindsight:
         positions = replay.hindsight.eventful(replay, positions, rng)
-    continuous_actions = 0 if layout.discrete else layout.actions
-    noise = rng.standard_normal((*shape[:2], 2, config.batch_size, continuous_actions), np.float32)
+    noise = rng.standard_normal(noise_shape(learner), np.float32) if with_noise else None
     if not learner.models or (config.model_batch == "shared" and not config.late_rewards):
         return BatchIndices(positions.reshape(shape), noise, None)
     model_rng = stream(config.seed, Purpose.MODEL_SAMPLING, block)
@@ -71,11 +79,13 @@ def sample_indices(learner: Learner, replay: Replay, block: int) -> BatchIndices
     return BatchIndices(positions.reshape(shape), noise, model_positions.reshape(*shape[:2], -1))
 
 
-def sample_block(learner: Learner, replay: Replay, block: int) -> Minibatch:
-    """Returns a block's minibatches, gathered from the buffer."""
+def sample_block(learner: Learner, replay: Replay, block: int, spent: Minibatch | None = None) -> Minibatch:
+    """Returns a block's minibatches, gathered from the buffer. It may overwrite those of a block that is `spent`."""
     config, indices = learner.config, sample_indices(learner, replay, block)
-    rows, chosen_at = learner.gather(replay, indices.positions)
-    model_rows = None if indices.model_positions is None else learner.gather(replay, indices.model_positions)[0]
+    rows, chosen_at = _gather(learner, replay, indices.positions, spent and spent.rows)
+    model_rows = None
+    if indices.model_positions is not None:
+        model_rows = _gather(learner, replay, indices.model_positions, spent and spent.model_rows)[0]
     if replay.hindsight is not None:
         rng = stream(config.seed, Purpose.HINDSIGHT, block)
         replay.hindsight.relabel(replay, learner.layout.sampled, rows, indices.positions, config.window, rng)
@@ -89,6 +99,18 @@ def sample_block(learner: Learner, replay: Replay, block: int) -> Minibatch:
         masks=None if replay.closed is None else ~replay.closed[chosen_at],
         guide=None if replay.guides is None else replay.guides[chosen_at],
     )
+
+
+def _gather(learner: Learner, replay: Replay, positions: np.ndarray, out: Array) -> tuple[np.ndarray, np.ndarray]:
+    """As `Learner.gather`. With wide rows, fresh memory and JAX's copy of it would cost twice as much as gathering."""
+    if learner.layout.history:
+        return learner.gather(replay, positions)
+    if out is None:
+        size = positions.size * replay.rows[0].nbytes
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        out = memory[-memory.ctypes.data % ALIGNMENT :][:size].view(np.float32).reshape(*positions.shape, -1)
+    # In its usual mode, `take` writes to a copy first.
+    return replay.rows.take(positions, axis=0, out=out, mode="clip"), positions
 
 
 def example_replay(learner: Learner, like: Replay | None = None) -> Replay:
@@ -144,7 +166,7 @@ class Engine(ABC):
 
     @abstractmethod
     def finish(self) -> BlockResult:
-        """Waits for the oldest block that has not been finished."""
+        """Waits for the oldest block that has not been finished. Its result holds until the second block after it."""
 
 
 class LocalEngine(Engine):
@@ -153,7 +175,8 @@ class LocalEngine(Engine):
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
         self.device = find_device(learner.config.device)
-        self._results: deque[BlockResult] = deque()
+        self._unfinished: deque[tuple[Minibatch, BlockResult]] = deque()
+        self._spent: list[Minibatch] = []
         self._compiled: Any = None
         self._compiled_for: tuple[bool, bool] | None = None
         self.set_state(learner.initial_state())
@@ -180,9 +203,14 @@ class LocalEngine(Engine):
     def start(self, stats: RunningStats, replay: Replay, block: int) -> None:
         # An environment shows only at its first step whether it has masks.
         self.compile(stats, replay)
-        self._state, result = self._compiled(self._state, stats, sample_block(self.learner, replay, block))
+        minibatches = sample_block(self.learner, replay, block, self._spent.pop() if self._spent else None)
+        self._state, result = self._compiled(self._state, stats, minibatches)
         self._host_copy = None
-        self._results.append(jax.copy_to_host_async(result))
+        self._unfinished.append((minibatches, jax.copy_to_host_async(result)))
 
     def finish(self) -> BlockResult:
-        return jax.tree.map(np.array, self._results.popleft())
+        minibatches, result = self._unfinished.popleft()
+        result = jax.tree.map(np.array, result)
+        # The device reads the minibatches in place, so they are free only once its results have come.
+        self._spent.append(minibatches)
+        return result
