@@ -72,7 +72,11 @@ class Logs(NamedTuple):
         goal = MEDIUM_SHARE * self._mean_return(expert)
         medium = next(policy for policy in early + later if self._mean_return(policy) >= goal)
         medium.save(self.folder / "medium"), expert.save(self.folder / "expert")
-        logs |= {"random": self.collected("uniform"), "medium": self.collected(medium), "expert": self.collected(expert)}
+        logs |= {
+            "random": self.collected("uniform"),
+            "medium": self.collected(medium),
+            "expert": self.collected(expert),
+        }
         for kind, log in logs.items():
             dropac.write_log(log, self.path(kind))
         scores = {kind: log.returns().mean() for kind, log in logs.items()} | {"online": online}

@@ -86,8 +86,8 @@ def block_without_arithmetic(learner, state, stats, minibatches):
 def host(arguments):
     """Measures the processor time of a member's step, in one worker and in the server, with the CPU as the device.
 
-    The update's arithmetic is left out, so nothing is learned. Episodes stay short and the reward stays unexplained,
-    which both cost the host more than in a real run.
+    The device's arithmetic, which is the update and its noise, is left out. So nothing is learned, and episodes stay
+    short, which costs the host more than in a real run.
     """
     members, goal = arguments.members_a_worker, HOST_STEPS[-1] + 100
     config = Config.from_options({"device": "cpu", "eval_every": 0, "learning_starts": HOST_STEPS[0]})

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from dataclasses import replace
 
 import jax
@@ -16,7 +17,10 @@ from dropac.data.replay import RowLayout
 from dropac.executors import populations
 from dropac.executors.populations import PopulationExecutor, by_program, find_members
 from dropac.executors.remote_learner import PopulationServer
-from dropac.learner.population import Population, program_of
+from dropac.executors.turns import Turns
+from dropac.learner import engine
+from dropac.learner.learner import Learner
+from dropac.learner.population import Population, block_noise, noise_seed, program_of
 from dropac.runs.jobs import Job, finish
 
 CPU = jax.devices("cpu")[0]
@@ -32,7 +36,18 @@ def distance(first, second):
     return np.abs(np.concatenate([np.ravel(one[name] - other[name]) for name in one if ".params" in name])).mean()
 
 
-def test_each_member_learns_what_it_would_alone(tmp_path):
+@pytest.fixture
+def same_noise(monkeypatch):
+    """Gives a run in this process the noise that the device would draw for it in a population."""
+    own = engine.sample_indices
+
+    def sample_indices(learner, replay, block):
+        return own(learner, replay, block)._replace(noise=block_noise(learner, noise_seed(learner.config), block))
+
+    monkeypatch.setattr(engine, "sample_indices", sample_indices)
+
+
+def test_each_member_learns_what_it_would_alone(tmp_path, same_noise):
     cases = [
         {"seed": 0},
         {"seed": 1, "noise": "gaussian:3", "learning_rate": 3e-3, "gamma": 0.9, "trace_lambda": 0.5, "buffer_size": 90},
@@ -52,7 +67,7 @@ def test_each_member_learns_what_it_would_alone(tmp_path):
         assert distance(jobs[number], alone) < 5e-4 < 5e-3 < distance(jobs[number], jobs[number - 1])
 
 
-def test_members_resume_alone_and_together_and_one_fault_stays_its_own(tmp_path):
+def test_members_resume_alone_and_together_and_one_fault_stays_its_own(tmp_path, same_noise):
     whole, short = job(tmp_path / "whole", steps=500), job(tmp_path / "short", steps=200)
     finish(whole, lambda record: True)
     finish(short, lambda record: True)
@@ -64,6 +79,30 @@ def test_members_resume_alone_and_together_and_one_fault_stays_its_own(tmp_path)
     with dropac.resume(short.folder.path) as agent:
         agent.learn(150)
     assert distance(short, whole) < 5e-4
+
+
+def test_the_device_draws_fresh_normal_noise_for_each_seed_and_block():
+    learner = Learner.of(Config.from_options(TINY), RowLayout((0, 0, 0), 4))
+    draws = np.array([block_noise(learner, *key).ravel() for key in [(0, 0), (0, 1), (1, 0)]])
+    assert np.cov(draws) == pytest.approx(np.eye(3), abs=0.1)
+
+
+def test_members_of_a_worker_take_turns_in_a_fixed_order():
+    turns, order = Turns(), []
+
+    def member(number):
+        with turns:
+            while len(set(order)) < 3 or min(map(order.count, range(3))) < 10:
+                order.append(number)
+                turns.pass_on()
+
+    threads = [threading.Thread(target=member, args=(number,)) for number in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    all_there = max(map(order.index, range(3)))
+    assert all(len(set(order[at : at + 3])) == 3 for at in range(all_there, len(order) - 2))
 
 
 def test_runs_whose_rows_the_device_cannot_gather_join_no_population(tmp_path):

@@ -1,10 +1,10 @@
 """Trains jobs as populations: their updates together in this process, and their environments in worker processes."""
 
+import os
 import sys
-import threading
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from dropac.envs.stepping import Stepper
 from dropac.executors.executor import Died, Ended, Message, Report, Task
 from dropac.executors.processes import ProcessExecutor
 from dropac.executors.remote_learner import Channel, MaskedMemberError, PopulationServer, RemoteEngine
+from dropac.executors.turns import Turns
 from dropac.inference.history import History
 from dropac.learner.population import Population, program_of
 from dropac.resources import available_memory, core_count
@@ -33,7 +34,7 @@ _BYTES_BESIDES_BUFFER = 40_000_000
 _CHECKPOINT_SECONDS = 600
 """Long, because all members wait while one of them saves."""
 
-_RUNNING = threading.Lock()
+_RUNNING = Turns()
 """Held by the one member of a worker that is running, so that environments need not be safe for threads."""
 
 
@@ -123,8 +124,9 @@ class PopulationExecutor(ProcessExecutor):
                     self._waiting.remove(index)
                     tasks.append((index, partial(_finish_member, self.jobs[index], channel)))
             workers = min(len(tasks), _stepping_cores())
-            for first in range(workers):
-                self._add_worker(dict(tasks[first::workers]), pin=False)
+            with _one_blas_thread():
+                for first in range(workers):
+                    self._add_worker(dict(tasks[first::workers]))
 
     def _serve(self, group: list[Member]) -> dict[int, Channel]:
         """Starts the group's population, and returns each job's channel to it."""
@@ -199,6 +201,17 @@ def _waves(members: Sequence[Member], device: jax.Device) -> Iterator[list[Membe
 def _stepping_cores() -> int:
     """Returns how many cores step environments. One is left to feed the device."""
     return max(core_count() - 1, 1)
+
+
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """For the processes that start meanwhile. After each product, BLAS's threads spin on the other workers' cores."""
+    name = "OPENBLAS_NUM_THREADS"
+    with ExitStack() as undo:
+        if name not in os.environ:
+            os.environ[name] = "1"
+            undo.callback(os.environ.pop, name)
+        yield
 
 
 def _allow_many_open_files() -> None:

@@ -84,10 +84,10 @@ class ProcessExecutor(Executor):
         index = self._waiting.popleft()
         return {index: partial(finish, self.jobs[index])}
 
-    def _add_worker(self, tasks: Tasks, pin: bool = True) -> None:
+    def _add_worker(self, tasks: Tasks) -> None:
         taken = {worker.core for worker in self._workers}
         free = [core for core in allowed_cores() if core not in taken]
-        self._workers.append(_Worker(tasks, free[0] if pin and _should_pin(self.slots) else None))
+        self._workers.append(_Worker(tasks, free[0] if _should_pin(self.slots) else None))
 
 
 class _Worker:
