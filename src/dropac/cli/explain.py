@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import tyro
 
-from dropac.cli.options import LogFlags, LogOptions, Switch
+from dropac.cli.options import LogFlags, LogOptions, LogPaths, Switch
 from dropac.cli.output import number, print_result, table, with_interval
 
 if TYPE_CHECKING:
@@ -22,8 +22,8 @@ class Explain:
 
     policy: tyro.conf.Positional[Path]
     """A policy file or a run folder."""
-    log: tyro.conf.Positional[Path]
-    """A log. It is read as the policy's own was, unless flags say otherwise."""
+    log: LogPaths
+    """A log, in one or several files. It is read as the policy's own was, unless flags say otherwise."""
     assume_no_confounding: Switch = False
     """State that nothing but the observations drove the logged actions. Fitted propensities are reliable only then."""
     seed: int = 0

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
-from dropac.cli.options import LogFlags, LogOptions, Repeatable, Switch
+from dropac.cli.options import LogFlags, LogOptions, LogPaths, Repeatable, Switch
 from dropac.cli.output import number, print_result, say, table, with_interval
 from dropac.errors import InputError
 from dropac.settings import Device
@@ -25,8 +25,8 @@ _VERDICTS = {
 class Ope:
     """Estimate from a log what a policy would earn, and say whether to believe it."""
 
-    log: tyro.conf.Positional[Path]
-    """A log file, or a Minari dataset."""
+    log: LogPaths
+    """A log: one or several files, a folder, a pattern, or a Minari dataset."""
     policy: Annotated[Repeatable, tyro.conf.arg(metavar="POLICY")] = ()
     """A policy file or folder, `uniform`, column:NAME, constant:LABEL, or module:function. Repeat it to rank several.
     The folder of a run from a log means its best policy."""

@@ -107,7 +107,7 @@ class LogOptions:
     ends: Annotated[Literal["terminated", "truncated"] | None, FLAT] = None
     """How episodes with no flag ended."""
     time_limit: Annotated[int | None, FLAT] = None
-    """Episodes of this many steps were cut by a time limit."""
+    """Episodes of this many steps were cut by a time limit. A long recording is cut into such episodes."""
     actions: Annotated[Literal["discrete", "continuous"] | None, FLAT] = None
     """The kind of action. By default, whole numbers and text are discrete."""
     propensity: Annotated[str | None, FLAT, tyro.conf.arg(metavar="P|uniform")] = None
@@ -141,25 +141,27 @@ class LogOptions:
         return cls(**own)
 
     def read(
-        self, path: Path | str, late_rewards: bool, like: "Remembering | None" = None, arguments: Sequence[str] = ()
+        self,
+        paths: Path | Sequence[Path | str],
+        late_rewards: bool,
+        like: "Remembering | None" = None,
+        arguments: Sequence[str] = (),
     ) -> "Log":
         """Reads the log, and prints its notes.
 
         Args:
-            path: The log.
+            paths: The log's files, folders or patterns.
             late_rewards: Whether an empty reward cell means that nothing was paid.
             like: A policy that may remember how its own log was read. The flags that were typed win.
             arguments: The words after `dropac`, from which an error proposes the whole command.
         """
-        from dropac.data.logs.options import as_flags
+        from dropac.data.logs.options import as_flags, keywords_of_flags
         from dropac.data.logs.proposal import ProposalError
         from dropac.data.logs.read import read_log
 
-        keywords: dict[str, Any] = vars(self) | {name: sum(getattr(self, name), ()) for name in _REPEATABLE}
-        keywords["columns"] = _pairs("--column", keywords.pop("column"), "NAME=YOURS, such as reward=click")
-        keywords["action_cost"] = _pairs("--action-cost", keywords["action_cost"], "LABEL=NUMBER, such as call=2.5")
+        keywords = keywords_of_flags(vars(self) | {name: sum(getattr(self, name), ()) for name in _REPEATABLE})
         try:
-            log = read_log(path, late_rewards=late_rewards, like=like, **keywords)
+            log = read_log(paths, late_rewards=late_rewards, like=like, **keywords)
         except ProposalError as error:
             command = f"dropac {shlex.join(arguments) or '…'} {as_flags(error.keywords)}"
             raise InputError(error.proposing(command)) from None
@@ -168,12 +170,5 @@ class LogOptions:
         return log
 
 
-def _pairs(flag: str, words: Sequence[str], form: str) -> dict[str, str]:
-    for word in words:
-        if "=" not in word:
-            raise InputError(f"Write {flag} as {form}, not {word!r}.")
-    # An action's label may hold an equals sign, and so may the user's name for a column.
-    return dict(word.rsplit("=", 1) if flag == "--action-cost" else word.split("=", 1) for word in words)
-
-
+LogPaths = tyro.conf.Positional[Annotated[tuple[Path, ...], tyro.conf.arg(metavar="LOG [LOG ...]")]]
 LogFlags = Annotated[LogOptions, tyro.conf.arg(name="log")]

@@ -164,6 +164,7 @@ def _describe_study(plan: "Plan", outcomes: "dict[Path, Outcome]") -> _Described
 def _describe_run(run: "Run", outcomes: "dict[Path, Outcome]") -> _Described:
     path = run.job.folder.path
     described = {"path": str(path), "env": run.manifest.env, "seed": run.manifest.config.seed}
+    described |= {"data": run.task.data.name} if run.task.data else {}
     outcome = outcomes.get(path, run.summary)
     if isinstance(outcome, dict):
         return described | {"state": "finished", "steps": outcome["steps"], "mean": outcome.get("mean")}
@@ -176,7 +177,7 @@ def _plan_in_words(plan: "Plan") -> str:
     from dropac.studies.plan import label_of
 
     study = plan.study
-    axes: dict[str, Any] = {"env": [study.settings["env"]]} if "env" in study.settings else {}
+    axes: dict[str, Any] = {name: [study.settings[name]] for name in ("env", "data") if name in study.settings}
     axes |= study.grid | ({"variant": study.variants} if study.variants else {}) | {"seeds": study.seeds}
     rows = [(f"  {name}", ", ".join(dict.fromkeys(map(label_of, values)))) for name, values in axes.items()]
     states = Counter(run.state for run in plan.runs)
@@ -185,6 +186,11 @@ def _plan_in_words(plan: "Plan") -> str:
         table(rows, numbers_from=None),
         f"  {states['finished']:,} finished, {states['started']:,} to resume, {states['new']:,} to start.",
     ]
+    logs = {(data.name, data.checksum): data for run in plan.runs if (data := run.task.data)}
+    for data in logs.values():
+        lines += [f"  Note on {data.name}: {note}" for note in data.log.notes]
+        if data.log.terminated.all():
+            lines.append(f"  Note on {data.name}: It is a one-step log, on which dropac train --data learns better.")
     if longer := [run for run in plan.runs if run.steps_done > study.steps + run.manifest.config.n_envs]:
         lines.append(f"  {len(longer):,} have already gone past {study.steps:,} steps, and are not shortened.")
     return "\n".join(lines)

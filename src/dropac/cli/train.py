@@ -38,8 +38,8 @@ class Train:
 
     environment: tyro.conf.Positional[Annotated[str | None, tyro.conf.arg(metavar="ENV")]] = None
     """A Gymnasium id, or module:Id for your own."""
-    data: str | None = None
-    """A log to learn from, in place of an environment."""
+    data: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="LOG [LOG ...]")] = None
+    """A log to learn from, in place of an environment: one or several files, a folder or a pattern."""
     steps: int | None = None
     """Transitions to learn from; with --data, updates. Unless set: 100,000, but a one-step log stops by itself."""
     seeds: Annotated[tuple[int, ...], tyro.conf.arg(aliases=["--seed"])] = (0,)
@@ -58,10 +58,11 @@ class Train:
         from dropac.studies.study import distinct_seeds
 
         options = self._options(arguments)
-        env, eval_env, data, out, start, controller = (
+        env, eval_env, out, start, controller = (
             checked(name, options.pop(name, None), str | None)
-            for name in ("env", "eval_env", "data", "out", "from", "warmup_policy")
+            for name in ("env", "eval_env", "out", "from", "warmup_policy")
         )
+        data, env = _data_and_env(options.pop("data", None), env)
         if controller and (data or start):
             raise InputError(
                 "--warmup-policy has no effect with --data or --from, which have no warm-up. Leave it out."
@@ -90,7 +91,7 @@ class Train:
         runs.require_vacant()
         late_rewards = options.get("late_rewards", saved is not None and saved.config.late_rewards)
         log = None if data is None else log_options.read(data, late_rewards, like=saved, arguments=arguments)
-        name = Path(data).stem if data else env
+        name = (Path(data[0]).stem.strip("*") or "log") if data else str(env)
         if log is not None and saved is None and stops_by_itself(log, options, runs.objects):
             if steps is None:
                 return runs.train_until_done(name, log, self.json)
@@ -115,6 +116,17 @@ class Train:
         options |= {name: str(value) for name, value in (("env", self.environment), ("out", self.out)) if value}
         options |= {"from": self.setup.start} if self.setup.start else {}
         return options | ({"env_kwargs": env_kwargs} if env_kwargs else {})
+
+
+def _data_and_env(given: object, env: str | None) -> tuple[tuple[str, ...] | None, str | None]:
+    """Returns the log's paths and the environment. In `--data LOG ENV`, the parser takes ENV for a second path."""
+    data = checked("data", [given] if isinstance(given, str) else given, tuple[str, ...] | None)
+    if data and len(data) > 1 and env is None:
+        from dropac.data.logs.sources import may_name_logs
+
+        if not may_name_logs(data[-1]):
+            return data[:-1], data[-1]
+    return data, env
 
 
 @dataclass(frozen=True)

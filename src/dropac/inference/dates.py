@@ -22,11 +22,17 @@ _MICROSECONDS_A_DAY = 86_400_000_000
 _NO_DATE = np.iinfo(np.int64).min
 """How NumPy stores NaT."""
 
+_ZONE_HOURS = {
+    **{"z": 0, "utc": 0, "gmt": 0, "wet": 0, "west": 1, "bst": 1, "cet": 1, "cest": 2, "eet": 2, "eest": 3},
+    **{"est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7},
+}
+"""The zones of Europe and North America, by their English names."""
+
 _ISO = re.compile(r"\d{4}-\d\d-\d\d($|[T ]\d\d:)")
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _TIME = (
-    r"(?:(?:t|,? (?:at )?)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))? ?(?P<half>[ap]m)?"
-    r" ?(?:z|utc|gmt)?(?:(?P<sign>[-+])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?)?)?"
+    r"(?:(?:t|,? (?:at )?)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))? ?(?P<half>[ap]m)?"
+    rf" ?(?P<zone>{'|'.join(_ZONE_HOURS)})?(?:(?P<sign>[-+])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?)?)?"
 )
 _DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th)?"
 _YEAR = r"(?P<year>\d{4}|\d\d)"
@@ -121,5 +127,8 @@ def _time_of_day(fields: dict[str, str]) -> timedelta:
     if fields["half"]:
         hours = hours % 12 + 12 * (fields["half"].lower() == "pm")
     zone = timedelta(hours=int(fields["zone_hours"] or 0), minutes=int(fields["zone_minutes"] or 0))
-    time = timedelta(hours=hours, minutes=int(fields["minute"] or 0), seconds=float(fields["second"] or 0))
+    time = timedelta(
+        hours=hours, minutes=int(fields["minute"] or 0), seconds=float(fields["second"].replace(",", ".") or 0)
+    )
+    time -= timedelta(hours=_ZONE_HOURS.get(fields["zone"].lower(), 0))
     return time + zone if fields["sign"] == "-" else time - zone

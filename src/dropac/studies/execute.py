@@ -117,11 +117,16 @@ def _env_steps(run: Run) -> float:
     config = run.manifest.config
     evaluations = run.steps_left // config.eval_every if config.eval_every else 0
     episodes = evaluations * config.eval_episodes + run.job.final_episodes
-    return run.steps_left + episodes * (config.eval_time_limit or _EPISODE_STEPS)
+    evaluating = (
+        episodes * (config.eval_time_limit or _EPISODE_STEPS) if run.manifest.env or run.manifest.eval_env else 0
+    )
+    return evaluating + (0 if run.manifest.from_log else run.steps_left)
 
 
 def _updates(run: Run) -> float:
     config = run.manifest.config
+    if run.manifest.from_log:
+        return run.steps_left
     learning_steps = min(run.steps_left, run.job.goal - config.learning_starts)
     return config.updates_per_step * max(learning_steps, 0)
 

@@ -6,7 +6,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -16,6 +16,7 @@ import numpy as np
 
 from dropac.checks import checked
 from dropac.config import Config
+from dropac.data.logs.rows import spaces_of
 from dropac.data.replay import RowLayout
 from dropac.envs.noise import with_noise
 from dropac.envs.source import opened, resolved_id
@@ -25,15 +26,17 @@ from dropac.inference.spaces import Spaces
 from dropac.learner.learner import Learner
 from dropac.runs.folder import Manifest, RunFolder
 from dropac.runs.jobs import Job
+from dropac.runs.run import Run as Training
 from dropac.runs.sinks import require_tensorboard
 from dropac.runs.starting import UserObjects
 from dropac.runs.summary import Summary, final_score
-from dropac.studies.study import Combination, Study
+from dropac.studies.logs import StudyLog
+from dropac.studies.study import READING_KEYS, Combination, Study
 
 _MAY_CHANGE = ("device", "checkpoint_every", "tensorboard")
 """The settings that change neither learning nor scores, so that a study's runs may differ in them."""
-_CHOOSE_WHAT_APPLIES = {"env", "algo", "target", "preset", "variant"}
-_NAMED_BY_VALUE = ("env", "algo", "preset", "variant", "target", "noise")
+_CHOOSE_WHAT_APPLIES = {"env", "data", "algo", "target", "preset", "variant"}
+_NAMED_BY_VALUE = ("env", "data", "algo", "preset", "variant", "target", "noise")
 _LONGEST_NAME_BYTES = 120
 _TAIL_BYTES = 65_536
 _PROBE_STEPS = 100
@@ -41,18 +44,27 @@ _PROBE_SECONDS = 0.1
 
 
 class Task(NamedTuple):
-    """What planning needs to know of an environment."""
+    """What planning needs to know of an environment or a log."""
 
     spaces: Spaces
     layout: RowLayout
     step_seconds: float
+    data: StudyLog | None = None
 
 
 class Tasks:
-    """Opens each environment once, to check it and to time its steps."""
+    """Opens each environment once, to check it and to time its steps, and reads each log once."""
 
     def __init__(self) -> None:
         self._known: dict[str, Task] = {}
+        self._logs: dict[str, StudyLog] = {}
+
+    def of_log(self, paths: list[str], flags: dict[str, Any], late_rewards: bool, env: Task | None) -> Task:
+        key = json.dumps([paths, flags, late_rewards], sort_keys=True)
+        if key not in self._logs:
+            self._logs[key] = StudyLog.read(paths, flags, late_rewards)
+        spaces = spaces_of(self._logs[key].log, env and env.spaces)
+        return Task(spaces, RowLayout.of(spaces), env.step_seconds if env else 0.0, self._logs[key])
 
     def get(self, env: str, env_kwargs: dict[str, Any]) -> Task:
         key = json.dumps([env, env_kwargs], sort_keys=True, default=str)
@@ -83,8 +95,16 @@ class Run:
 
     def prepare(self) -> None:
         """Makes the run's folder, unless it holds the run already."""
-        if _is_blank(self.job.folder):
-            self.job.folder.create(self.manifest)
+        folder, config = self.job.folder, self.manifest.config
+        if self.task.data is None:
+            if _is_blank(folder):
+                folder.create(self.manifest)
+        elif _is_blank(folder) or folder.is_unused():
+            # From its first checkpoint on, a run holds all that it needs of the log.
+            options = config.values() | {"given": config.given}
+            with closing(Training.from_log(options, self.job.objects, self.task.data.log)) as run:
+                self.task.data.record_in(folder.path.parent)
+                run.record_into(folder.path.parent, self.job.goal)
 
 
 @dataclass(frozen=True)
@@ -102,7 +122,8 @@ class Plan:
         _require_every_setting_used(study, experiments)
         distinct: dict[str, _Experiment] = {}
         for experiment in experiments:
-            distinct.setdefault(repr(experiment.manifest), experiment)
+            data = experiment.task.data
+            distinct.setdefault(repr((experiment.manifest, data and (data.name, data.checksum))), experiment)
         names = folder_names([experiment.combination.labels for experiment in distinct.values()])
         by_folder = zip(names, distinct.values(), strict=True)
         return cls(study, out, [run for name, experiment in by_folder for run in _runs(study, out / name, experiment)])
@@ -140,7 +161,7 @@ def path_part(text: str) -> str:
 def label_of(value: Any) -> str:
     """Returns a value from a study's file as plans and folder names show it."""
     if isinstance(value, list):
-        return "x".join(map(label_of, value))
+        return ("+" if all(isinstance(item, str) for item in value) else "x").join(map(label_of, value))
     if isinstance(value, dict):
         return " ".join(f"{name}={label_of(item)}" for name, item in sorted(value.items())) or "none"
     if isinstance(value, float):
@@ -150,6 +171,7 @@ def label_of(value: Any) -> str:
 
 def _folder_name(labels: Mapping[str, Any]) -> str:
     """The order is fixed, so that rearranging the study's file moves no run."""
+    labels = {name: value for name, value in labels.items() if value or name != "env"}
     parts = [label_of(labels[name] or "clean") for name in _NAMED_BY_VALUE if name in labels]
     parts += [f"{name}-{label_of(labels[name])}" for name in sorted(labels.keys() - _NAMED_BY_VALUE)]
     return "_".join(map(path_part, parts))
@@ -173,14 +195,31 @@ class _Experiment(NamedTuple):
 def _experiment(study: Study, combination: Combination, tasks: Tasks) -> _Experiment:
     options = dict(combination.options)
     with _naming(study, combination):
-        env = checked("env", options.pop("env"), str)
+        env = checked("env", options.pop("env", None), str | None)
+        paths = checked("data", options.pop("data", None), tuple[str, ...] | None)
+        flags = {name: checked(name, options.pop(name), kind) for name, kind in READING_KEYS.items() if name in options}
         eval_env = checked("eval_env", options.pop("eval_env", None), str | None)
-        task = tasks.get(env, checked("env_kwargs", options.get("env_kwargs", {}), dict))
-        unused = {name: options.pop(name) for name in Config.unused_options(options, task.layout.discrete)}
-        config = Config.from_options(options, task.layout.discrete, actions=task.layout.actions)
-        manifest = Manifest(config, resolved_id(env), study.steps, resolved_id(eval_env))
+        task = tasks.get(env, checked("env_kwargs", options.get("env_kwargs", {}), dict)) if env else None
+        if from_log := paths is not None:
+            task = tasks.of_log(list(paths), flags, bool(options.get("late_rewards")), task)
+        if task is None:
+            raise InputError("It has neither an environment nor a log. Give env or data.")
+        discrete = task.layout.discrete
+        unused = {name: options.pop(name) for name in _unused_options(options, discrete, from_log)}
+        config = Config.from_options(options, discrete, from_log, 1 if from_log else task.layout.actions)
+        manifest = Manifest(
+            config, resolved_id(env), study.steps, resolved_id(eval_env), from_log=from_log, offline=from_log
+        )
         _require_trainable(manifest, task, tasks)
     return _Experiment(combination, manifest, task, unused)
+
+
+def _unused_options(options: dict[str, Any], discrete: bool, from_log: bool) -> list[str]:
+    if not from_log:
+        return Config.unused_options(options, discrete)
+    usual = Config.from_options({}, discrete, from_log)
+    config = Config.from_options({"algo": usual.algo} | options, None, from_log)
+    return [name for name in config.not_applicable(discrete, from_log) if name in options]
 
 
 @contextmanager
@@ -196,7 +235,7 @@ def _naming(study: Study, combination: Combination) -> Iterator[None]:
 def _require_trainable(manifest: Manifest, task: Task, tasks: Tasks) -> None:
     """Raises now what the start of the run would raise later."""
     config = manifest.config
-    if not config.eval_episodes and manifest.eval_env is None:
+    if not config.eval_episodes and manifest.env and manifest.eval_env is None:
         raise InputError("eval_episodes = 0 leaves no final score. For no periodic evaluation, set eval_every = 0.")
     with_noise(gym.Env(), config.noise)
     Learner.of(config, task.layout)
@@ -220,7 +259,9 @@ def _require_every_setting_used(study: Study, experiments: Sequence[_Experiment]
         for name, value in each.unused.items():
             if source(each, name) not in used and (name in study.overridden or not narrowed):
                 with _naming(study, each.combination):
-                    each.manifest.config.require_applicable({name: value}, each.task.layout.discrete)
+                    each.manifest.config.require_applicable(
+                        {name: value}, each.task.layout.discrete, each.manifest.from_log
+                    )
 
 
 def _runs(study: Study, parent: Path, experiment: _Experiment) -> list[Run]:
@@ -229,6 +270,8 @@ def _runs(study: Study, parent: Path, experiment: _Experiment) -> list[Run]:
     stored = {folder.path: folder.manifest() for folder in folders}
     for path, manifest in stored.items():
         _require_same_run(path, manifest, experiment)
+    if stored and experiment.task.data:
+        experiment.task.data.require_same_as_in(parent)
     planned = experiment.manifest.config
     # A new seed repeats the earlier ones, even if a default has changed since they ran.
     repeated = next(iter(stored.values()), experiment.manifest).config
@@ -260,7 +303,8 @@ def _run(study: Study, folder: RunFolder, planned: Manifest, stored: Manifest | 
     if steps < study.steps:
         return Run(job, planned, task, max(steps, _last_recorded_step(folder)))
     score = final_score(summary)
-    if score.get("score_step") == steps and len(score.get("returns", ())) == study.final_episodes:
+    is_scored = score.get("score_step") == steps and len(score.get("returns", ())) == study.final_episodes
+    if is_scored or not (planned.env or planned.eval_env):
         return Run(job, planned, task, steps, summary)
     # Only its final score is left to do.
     return Run(replace(job, goal=max(steps, stored.steps)), planned, task, steps)
@@ -270,7 +314,11 @@ def _require_same_run(path: Path, stored: Manifest, experiment: _Experiment) -> 
     """Compares the settings that were given, then or now. The others may differ, if their defaults have changed."""
     planned = experiment.manifest
     given = {"algo", *stored.config.given, *planned.config.given}
-    names = given - {"seed", *_MAY_CHANGE, *planned.config.not_applicable(experiment.task.layout.discrete)}
+    names = given - {
+        "seed",
+        *_MAY_CHANGE,
+        *planned.config.not_applicable(experiment.task.layout.discrete, planned.from_log),
+    }
     old, new = (_comparable(manifest, names) for manifest in (stored, planned))
     # Earlier releases stored an id as it was typed, perhaps without its version.
     as_typed = {name: json.dumps(experiment.combination.options.get(name)) for name in ("env", "eval_env")}

@@ -18,7 +18,14 @@ BUILT_IN = Path(__file__).parent / "builtin"
 MOST_RUNS = 10_000
 
 _STUDY_KEYS: dict[str, Any] = {"title": str, "out": str, "steps": Count, "final_episodes": Count}
-_RUN_KEYS = {name: kind for name, kind in TYPES.items() if name != "seed"} | {"env": str, "eval_env": str | None}
+_RUN_KEYS = {name: kind for name, kind in TYPES.items() if name != "seed"} | {"env": str | None, "eval_env": str | None}
+READING_KEYS: dict[str, Any] = {
+    **dict.fromkeys(("column", "obs", "categorical", "action_cost", "available"), tuple[str, ...]),
+    **dict.fromkeys(("ends", "actions", "cluster", "cost", "dates", "sheet", "decimal", "encoding"), str),
+    **{"one_step": bool, "time_limit": Count, "propensity": float | str},
+}
+"""The options for reading a log, by the names of their flags."""
+_RUN_KEYS |= READING_KEYS | {"data": tuple[str, ...]}
 _ALL_KEYS = {*_STUDY_KEYS, *_RUN_KEYS, "seed", "seeds", "grid", "variant"}
 _LISTS = {name for name, kind in _RUN_KEYS.items() if typing.get_origin(kind) is tuple}
 """The settings of which one value is itself a list."""
@@ -28,9 +35,9 @@ class Combination(NamedTuple):
     """One point of the grid with one variant. It is run once for each seed."""
 
     options: dict[str, Any]
-    """Every setting that the study gives it, and `env`."""
+    """Every setting that the study gives it, with `env`, and `data` and its reading options."""
     labels: dict[str, Any]
-    """What sets it apart: its environment, its variant's name and its values from the grid."""
+    """What sets it apart: its environment and log, its variant's name and its values from the grid."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,8 @@ class Study:
             point = dict(zip(self.grid, values, strict=True))
             for name, variant in self.variants.items() or [("", {})]:
                 options = self.settings | variant | point
-                yield Combination(options, {"env": options["env"]} | point | ({"variant": name} if name else {}))
+                task = {key: options[key] for key in ("env", "data") if options.get(key)}
+                yield Combination(options, task | point | ({"variant": name} if name else {}))
 
     def _with(self, name: str, value: Any, in_grid: bool = False) -> "Study":
         """Returns the study with one key set. A narrowed key stays in the grid, so that runs keep their folders."""
@@ -84,7 +92,8 @@ class Study:
             )
         if not (in_grid or name in self.grid or _is_several(name, value)):
             return replace(self, settings=self.settings | {name: _normalised(name, value)})
-        values = _as_list(name, value) if _is_several(name, value) else [value]
+        # In the grid, each path is a log of its own.
+        values = _as_list(name, value) if _is_several(name, value) or name == "data" else [value]
         return replace(self, grid=self.grid | {name: [_normalised(name, each) for each in values]})
 
     def _with_variants(self, names: list[Any]) -> "Study":
@@ -93,8 +102,13 @@ class Study:
         return replace(self, variants={str(name): self.variants[str(name)] for name in names})
 
     def _require_runnable(self) -> None:
-        if not all("env" in self.settings | self.grid | variant for variant in self.variants.values() or [{}]):
-            raise InputError(f'The study {self.name} names no environment. Add one, such as env = "Pendulum-v1".')
+        given = [self.settings | self.grid | variant for variant in self.variants.values() or [{}]]
+        if not all(keys.keys() & {"env", "data"} for keys in given):
+            raise InputError(
+                f'The study {self.name} names no environment or log. Add env = "Pendulum-v1" or data = "log.csv".'
+            )
+        if not any("data" in keys for keys in given) and (unused := READING_KEYS.keys() & set().union(*given)):
+            raise InputError(f"{min(unused)} says how to read a log, and {self.name} has none. Add data, or remove it.")
         runs = math.prod(map(len, self.grid.values())) * max(len(self.variants), 1) * len(self.seeds)
         if runs > MOST_RUNS:
             raise InputError(
@@ -146,6 +160,8 @@ def _normalised(name: str, value: Any) -> Any:
     kind = _RUN_KEYS[name]
     if name == "noise":
         return _normalised_noise(str(value))
+    if name in ("column", "action_cost") and isinstance(value, dict):
+        return [f"{key}={item}" for key, item in value.items()]
     if name in _LISTS and not isinstance(value, list):
         return [value]
     if not isinstance(value, str):
@@ -186,7 +202,7 @@ def _from_table(name: str, table: dict[str, Any]) -> Study:
     for key, value in table.items():
         study = study._with(key, value)
     for key, value in grid.items():
-        if key in _LISTS and isinstance(value, list) and len(value) > 1 and not _is_several(key, value):
+        if key in _LISTS - {"data"} and isinstance(value, list) and len(value) > 1 and not _is_several(key, value):
             raise InputError(f"Each {key} in [grid] is itself a list. Write {[value]} or {[[v] for v in value]}.")
         study = study._with(key, value, in_grid=True)
     return replace(study, variants=variants)
@@ -218,8 +234,6 @@ def _read_variants(entries: list[Any]) -> dict[str, dict[str, Any]]:
 
 
 def _require_run_key(name: str, where: str) -> None:
-    if name == "data":
-        raise InputError("A study learns in environments. To learn from a log: dropac train --data LOG --seeds 0 1 2")
     if name not in _ALL_KEYS:
         raise InputError(f"Unknown option {name!r}.{did_you_mean(name, _ALL_KEYS)}")
     if name not in _RUN_KEYS:
@@ -228,7 +242,7 @@ def _require_run_key(name: str, where: str) -> None:
 
 def _is_several(name: str, value: Any) -> bool:
     """Returns whether `value` lists values of the setting, rather than being one."""
-    return isinstance(value, list) and (name not in _LISTS or any(isinstance(item, list) for item in value))
+    return isinstance(value, list) and (name not in _LISTS or any(isinstance(item, list | dict) for item in value))
 
 
 def _as_list(name: str, value: Any) -> list[Any]:

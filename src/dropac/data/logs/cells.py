@@ -118,6 +118,12 @@ class Cells:
             return all(isinstance(cell, str | bytes | None) for cell in self.values)
         return self.values.type in (pa.string(), pa.large_string())
 
+    @property
+    def is_stored_as_numbers(self) -> bool:
+        if isinstance(self.values, np.ndarray):
+            return self.values.dtype.kind in "biufm"
+        return _is_numeric(self.values.type) or pa.types.is_duration(self.values.type)
+
     def is_blank(self) -> bool:
         return bool(np.isnan(self.sample(slice(1)).numbers).all() and np.isnan(self.numbers).all())
 
@@ -166,7 +172,11 @@ class Cells:
         """Returns the numbers, or else the seconds of dates, with NaN for any other cell."""
         if np.isfinite(self.numbers).any():
             return np.where(np.isinf(self.numbers), np.nan, self.numbers)
-        return (self._parse_dates(self.date_order(order)) - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+        return self.seconds_of_dates(self.date_order(order))
+
+    def seconds_of_dates(self, order: DateOrder | None) -> Numbers:
+        """Returns the seconds since 1970, with NaN for a cell that is no date."""
+        return (self._parse_dates(order) - np.datetime64(0, "s")) / np.timedelta64(1, "s")
 
     def holds_dates(self) -> bool:
         """Returns whether most of the first cells that are filled are dates."""

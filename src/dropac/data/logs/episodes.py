@@ -1,13 +1,15 @@
 """Puts a table's rows in order, finds where its episodes end, and decides how each one ended."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dropac.data.logs.cells import Cells, Indices, Mask, Numbers, all_exact_integers
 from dropac.data.logs.options import FLAG_ROLES, ReadOptions
+from dropac.data.logs.overlaps import Merged, Steps, merge_episodes, merge_rows, row_hashes
 from dropac.data.logs.table import Notes, Table
 from dropac.errors import InputError
 
@@ -16,6 +18,18 @@ Flags = dict[str, Mask]
 
 TOLERATED_SHARE = 0.01
 """Damage to a smaller share of a log gets a note, and is no doubt."""
+
+
+class Recording(NamedTuple):
+    """What is known of episodes that are the pieces of a recording."""
+
+    times: Numbers
+    """One for each row of the log."""
+    goes_on: Mask
+    """The episodes after whose last row the next one begins, with no gap."""
+    length: int
+    interval: float | None
+    """In seconds, or None if the time's unit is not known."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +41,12 @@ class Episodes:
     terminated: Mask
     unfinished: Mask
     """One of each for every episode. An episode that is neither reached a time limit."""
+    recording: Recording | None = None
+
+    @property
+    def has_next_row(self) -> Mask:
+        """Marks the log's rows whose next step is the row after them."""
+        return ~self.on_last_rows(~self.recording.goes_on if self.recording else np.ones(len(self.ids), bool))
 
     @property
     def last_rows(self) -> Indices:
@@ -43,24 +63,34 @@ class Episodes:
         return len(np.unique(np.searchsorted(self.starts, rows, "right"))) > TOLERATED_SHARE * len(self.ids)
 
 
-def find_episodes(table: Table, rows: int, columns: dict[str, str], options: ReadOptions) -> Episodes:
-    """Returns the episodes of a table. `columns` gives the table's name for each role that it has."""
+def find_episodes(
+    table: Table, rows: int, columns: dict[str, str], contents: Sequence[str], options: ReadOptions
+) -> Episodes:
+    """Returns the episodes of a table.
+
+    `columns` gives the table's name for each role that it has. Rows of two files are equal if their `contents` are.
+    """
     if options.one_step:
-        each = np.arange(rows)
-        terminated = np.full(rows, options.ends != "truncated")
-        return Episodes(each, np.arange(rows + 1), each, terminated, np.zeros(rows, bool))
+        order = np.arange(rows) if table.files is None else merge_rows(table, row_hashes(table, contents), None).order
+        each = np.arange(len(order) + 1)
+        terminated = np.full(len(order), options.ends != "truncated")
+        return Episodes(order, each, each[:-1], terminated, np.zeros(len(order), bool))
     ids, codes = id_codes(table[columns["episode"]]) if "episode" in columns else (None, None)
     clock = _Clock.of(table, columns, options)
-    order = _sorted_rows(rows, codes, clock)
     flags = {role: table[name].flags() for role, name in columns.items() if role in FLAG_ROLES}
-    if codes is None and clock is None:
-        order = _drop_rows_after_the_goal(flags, rows, table.notes)
-    flags = {role: marks[order] for role, marks in flags.items()}
-    if codes is not None:
-        last = np.append(np.diff(codes[order]) != 0, True)
+    if table.files is None:
+        order = _sorted_rows(rows, codes, clock)
+        groups = np.zeros(rows, np.int64) if codes is None else codes[order]
     else:
+        order, groups, ids = _merged_files(table, ids, codes, clock, flags, contents)
+    if codes is None and clock is None:
+        kept = _drop_rows_after_the_goal({role: marks[order] for role, marks in flags.items()}, len(order), table.notes)
+        order, groups = order[kept], groups[kept]
+    flags = {role: marks[order] for role, marks in flags.items()}
+    last = stops = np.append(np.diff(groups) != 0, True)
+    if codes is None:
         steps = clock.times[order] if clock and clock.counts_steps else None
-        last = _ends_without_ids(len(order), flags, steps, options.time_limit)
+        last = _ends_without_ids(stops, flags, steps, options.time_limit)
     for role, marks in flags.items():
         if (early := order[marks & ~last]).size:
             remedy = "Its episode goes on after it. Check this flag, the episode column and the order of the rows."
@@ -72,7 +102,7 @@ def find_episodes(table: Table, rows: int, columns: dict[str, str], options: Rea
         _check_direction(flags, starts, table.notes)
     _check_lengths(table, order, starts, options.time_limit)
     flags = {role: marks[last] for role, marks in flags.items()}
-    terminated, unfinished = _endings(flags, np.diff(starts), codes is not None, options, table.notes)
+    terminated, unfinished = _endings(flags, np.diff(starts), stops[last] & (codes is None), options, table.notes)
     return Episodes(order, starts, np.arange(len(starts) - 1) if ids is None else ids, terminated, unfinished)
 
 
@@ -142,6 +172,22 @@ def _sorted_rows(rows: int, codes: Indices | None, clock: _Clock | None) -> Indi
     return np.lexsort(keys) if keys else np.arange(rows)
 
 
+def _merged_files(
+    table: Table,
+    ids: NDArray[Any] | None,
+    codes: Indices | None,
+    clock: _Clock | None,
+    flags: Flags,
+    contents: Sequence[str],
+) -> Merged:
+    hashes = row_hashes(table, contents)
+    if ids is None or codes is None:
+        return merge_rows(table, hashes, clock.times if clock and not clock.counts_steps else None)
+    ended = np.any(list(flags.values()), axis=0) if flags else None
+    steps = Steps(clock.times if clock else None, bool(clock and clock.counts_steps), ended)
+    return merge_episodes(table, ids, codes, hashes, steps)
+
+
 def _drop_rows_after_the_goal(flags: Flags, rows: int, notes: Notes) -> Indices:
     """Returns the rows to keep where recording went on after an episode's end, as in D4RL's mazes.
 
@@ -166,19 +212,24 @@ def _drop_rows_after_the_goal(flags: Flags, rows: int, notes: Notes) -> Indices:
     return every_row[~is_after]
 
 
-def _ends_without_ids(rows: int, flags: Flags, steps: Numbers | None, time_limit: int | None) -> Mask:
+def _ends_without_ids(stops: Mask, flags: Flags, steps: Numbers | None, time_limit: int | None) -> Mask:
+    """Returns the last rows. `stops` marks those after which a file ends, and no other is known to go on."""
     if not flags and steps is None and time_limit is None:
         raise InputError(
             "The log has no episode column and no flags, so its episodes cannot be told apart. Give "
             "--one-step if each row is a decision of its own, --time-limit N if every episode has N "
-            "rows, or --column episode=NAME."
+            "rows, --column time=NAME if it is one long recording, or --column episode=NAME."
         )
-    restarts = np.zeros(rows - 1, bool) if steps is None else steps[1:] == steps.min()
+    restarts = stops[:-1] if steps is None else steps[1:] == steps.min()
     last = np.any([np.append(restarts, True), *flags.values()], axis=0)
-    if time_limit is not None and not restarts.any():
-        begins = np.maximum.accumulate(np.where(np.roll(last, 1), np.arange(rows), 0))
-        last |= (np.arange(rows) - begins + 1) % time_limit == 0
-    return last
+    return cut_every(time_limit, last) if time_limit is not None and (steps is None or not restarts.any()) else last
+
+
+def cut_every(length: int, last: Mask) -> Mask:
+    """Returns the last rows, with more of them so that no episode is longer than `length`."""
+    rows = np.arange(len(last))
+    begins = np.maximum.accumulate(np.where(np.roll(last, 1), rows, 0))
+    return last | ((rows - begins + 1) % length == 0)
 
 
 def _check_direction(flags: Flags, starts: Indices, notes: Notes) -> None:
@@ -199,22 +250,23 @@ def _check_lengths(table: Table, order: Indices, starts: Indices, time_limit: in
         raise InputError(f"{place} is past --time-limit {time_limit} in its episode. Give the true limit.")
 
 
-def _endings(flags: Flags, lengths: Indices, has_ids: bool, options: ReadOptions, notes: Notes) -> tuple[Mask, Mask]:
+def _endings(flags: Flags, lengths: Indices, at_stop: Mask, options: ReadOptions, notes: Notes) -> tuple[Mask, Mask]:
     """Returns which episodes terminated and which are unfinished.
 
-    A flag decides first, then the options, and then which kind of flag the log lacks.
+    A flag decides first, then the options, and then which kind of flag the log lacks. In a log with no ids,
+    `at_stop` marks the episodes with which a file ends.
     """
     if not flags.keys() & {"terminated", "truncated"} and options.ends is None and options.time_limit is None:
         raise InputError(
             "The log does not say how its episodes end. Give --ends terminated if the task ended them, "
             "--ends truncated if a time limit cut them, or --time-limit N if it cut those of N steps; "
-            "or name its flags, as in --column terminated=NAME."
+            "or name its flags, as in --column terminated=NAME. If they are long recordings, give --column time=NAME."
         )
     none = np.zeros(len(lengths), bool)
     terminated = flags.get("terminated", none)
     unexplained = ~terminated & ~flags.get("truncated", none)
     unexplained &= lengths != (options.time_limit or _evident_time_limit(flags, lengths, options, notes))
-    unfinished = unexplained & _may_be_unfinished(flags, unexplained, has_ids, options)
+    unfinished = unexplained & _may_be_unfinished(flags, unexplained, at_stop, options)
     if options.ends == "terminated" or (options.ends is None and "terminated" not in flags):
         terminated = terminated | (unexplained & ~unfinished)
         if options.ends is None and flags.keys() == {"truncated"} and terminated.any():
@@ -239,12 +291,11 @@ def _evident_time_limit(flags: Flags, lengths: Indices, options: ReadOptions, no
     return int(lengths.max())
 
 
-def _may_be_unfinished(flags: Flags, unexplained: Mask, has_ids: bool, options: ReadOptions) -> Mask | bool:
+def _may_be_unfinished(flags: Flags, unexplained: Mask, at_stop: Mask, options: ReadOptions) -> Mask | bool:
     """Returns whether an episode that no flag or time limit explains was cut short by the export."""
     if "done" in flags:
         return ~flags["done"]
     if options.ends is not None:
         return options.ends == "truncated" and options.time_limit is not None
     # If only the last episode of one long recording is unexplained, the recording stopped there.
-    is_leftover = not has_ids and not unexplained[:-1].any()
-    return "terminated" in flags or is_leftover
+    return "terminated" in flags or not (unexplained & ~at_stop).any()

@@ -8,6 +8,9 @@ because they arrive late, and because users score a policy on a second outcome.
 
 A table that was rounded or edited has other fingerprints. Its episodes are found by their outlines, which are hashes
 of coarser numbers, each without some of the columns.
+
+A later export of a recording may be cut into other pieces. So the first and last row of each piece are remembered too,
+with their times, and any piece that shares a row with an old one counts as seen.
 """
 
 import hashlib
@@ -21,6 +24,7 @@ from numpy.typing import NDArray
 from dropac.inference.fields import LogSchema, label_key
 
 if TYPE_CHECKING:
+    from dropac.data.logs.cells import Cells
     from dropac.data.logs.log import Log
 
 Hashes = NDArray[np.uint64]
@@ -55,6 +59,14 @@ class Outlines(TypedDict):
     """A hash of the reward's widest bin."""
 
 
+class Pieces(TypedDict):
+    """The episodes of a recording."""
+
+    firsts: Hashes
+    lasts: Hashes
+    lengths: NDArray[np.int64]
+
+
 class Fingerprints(TypedDict):
     """Some episodes of a source log. Each array has one entry an episode, or one in all for a sum."""
 
@@ -68,6 +80,7 @@ class Fingerprints(TypedDict):
     """Fingerprints without the rewards. Format 3 has none."""
     source_decisions_sum: NotRequired[Hashes]
     outlines: NotRequired[Outlines]
+    pieces: NotRequired[Pieces]
 
 
 class Seen(NamedTuple):
@@ -84,7 +97,7 @@ def remember(log: "Log", source: "Log | None" = None) -> Fingerprints:
     decisions = episode_fingerprints(log, with_rewards=False)
     all_contents = contents if source is log else episode_fingerprints(source)
     all_decisions = decisions if source is log else episode_fingerprints(source, with_rewards=False)
-    return {
+    stored: Fingerprints = {
         "schema": log.schema.to_json(),
         "ids": _ids(log),
         "source_size": source.n_episodes,
@@ -94,6 +107,10 @@ def remember(log: "Log", source: "Log | None" = None) -> Fingerprints:
         "source_decisions_sum": all_decisions.sum(dtype=np.uint64, keepdims=True),
         "outlines": _LastRows(log).outlines(),
     }
+    if log.times is not None:
+        rows = _timed_hashes(log, log.times)
+        stored["pieces"] = {"firsts": rows[log.starts[:-1]], "lasts": rows[log.starts[1:] - 1], "lengths": log.lengths}
+    return stored
 
 
 def seen_episodes(log: "Log", seen_before: Sequence[Fingerprints], *, are_scored: bool = False) -> Seen:
@@ -106,7 +123,15 @@ def seen_episodes(log: "Log", seen_before: Sequence[Fingerprints], *, are_scored
         # The log keeps its own labels, which are hashed by name, so that an action new to the policy is no error.
         schema = replace(LogSchema.from_json(stored["schema"]), action_labels=log.schema.action_labels)
         matched = log.matched_to(schema)
+        if "pieces" in stored and log.times is not None:
+            overlapping, has_all = _overlapping_pieces(matched, log.times, stored["pieces"])
+            if has_all:
+                seen |= overlapping
+                continue
+        else:
+            overlapping = np.zeros(log.n_episodes, bool)
         found, is_certain = _find(matched, stored, seen)
+        found |= overlapping
         seen |= found
         certain &= is_certain
         if "outlines" in stored and found.sum() < len(stored["ids"]) and not seen.all():
@@ -119,6 +144,25 @@ def seen_episodes(log: "Log", seen_before: Sequence[Fingerprints], *, are_scored
     rest = (~seen).sum()
     certain &= bool(min(missed, rest) <= _TOLERATED_LEAK * (log.n_episodes if are_scored else rest))
     return Seen(seen, [] if certain else [_AMBIGUOUS], edited)
+
+
+def _overlapping_pieces(log: "Log", times: NDArray[np.float64], pieces: Pieces) -> tuple[Mask, bool]:
+    """Returns the episodes that share a row with a stored piece, and whether every stored piece was found."""
+    rows = _timed_hashes(log, times)
+    edges = np.zeros(len(log) + 1, np.int64)
+    is_found = np.zeros(len(pieces["lengths"]), bool)
+    for known, looks_back in ((pieces["firsts"], False), (pieces["lasts"], True)):
+        _, here, there = np.intersect1d(rows, known, return_indices=True)
+        lengths = pieces["lengths"][there]
+        begins = here - (lengths - 1) * looks_back
+        np.add.at(edges, begins.clip(0), 1)
+        np.add.at(edges, (begins + lengths).clip(max=len(log)), -1)
+        is_found[there] = True
+    return np.logical_or.reduceat(edges[:-1].cumsum() > 0, log.starts[:-1]), bool(is_found.all())
+
+
+def _timed_hashes(log: "Log", times: NDArray[np.float64]) -> Hashes:
+    return _mix(_row_hashes(log) + _mix(np.rint(times * 1000).view(np.uint64)))
 
 
 def _find(log: "Log", stored: Fingerprints, taken: Mask) -> tuple[Mask, bool]:
@@ -361,6 +405,16 @@ def _number_hashes(name: str, values: NDArray[np.floating]) -> Hashes:
     hashes = _mix(numbers.view(np.uint32).astype(np.uint64) ^ text_hash(name))
     # A zero adds nothing, so categories that only other episodes have do not count.
     return np.where(numbers == 0, np.uint64(0), hashes)
+
+
+def cell_hashes(cells: "Cells") -> Hashes:
+    """Returns a hash of each cell of a table's column. A number has one hash, however it was written."""
+    numbers = cells.numbers_or_gaps
+    hashes = _number_hashes(cells.name, numbers)
+    if np.isinf(numbers).any():
+        words = cells.text.map(lambda label: text_hash(f"{cells.name} {label_key(label)}"))
+        return np.where(np.isinf(numbers), words, hashes)
+    return hashes
 
 
 def text_hash(text: str) -> np.uint64:

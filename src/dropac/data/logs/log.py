@@ -23,7 +23,7 @@ from dropac.inference.fields import (
 
 _BY_ROW = (
     *("values", "actions", "rewards", "terminated", "truncated", "has_next", "log_propensities"),
-    *("source_rows", "clusters", "available", "costs"),
+    *("source_rows", "clusters", "available", "costs", "times"),
 )
 
 
@@ -64,6 +64,7 @@ class Log:
         clusters: (N,) or None. The index of each row's cluster, whose rows are held out and resampled together.
         available: (N, actions) or None. Which discrete actions were open in each row.
         costs: (N,) or None. What has been subtracted from the rewards.
+        times: (N,) or None. In a recording, each row's time: seconds since 1970, or else the column's own numbers.
         source: Where `columns` finds the table's columns, or None for a log that a checkpoint held.
     """
 
@@ -88,6 +89,7 @@ class Log:
     available: NDArray[np.bool_] | None = None
     costs: NDArray[np.float64] | None = None
     source: Source | None = None
+    times: NDArray[np.float64] | None = None
 
     @cached_property
     def observations(self) -> NDArray[np.floating]:

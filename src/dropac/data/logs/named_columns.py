@@ -18,7 +18,7 @@ from dropac.data.logs.log import Source
 from dropac.data.logs.observations import types_are_meant
 from dropac.data.logs.options import ReadOptions
 from dropac.data.logs.roles import Roles
-from dropac.data.logs.sources import TableSource, open_table
+from dropac.data.logs.sources import TableSource, expanded, open_table
 from dropac.data.logs.table import Table
 from dropac.errors import InputError
 from dropac.inference.fields import TRUTH_WORDS
@@ -26,14 +26,19 @@ from dropac.inference.fields import TRUTH_WORDS
 
 def source_of(source: TableSource, table: Table, roles: Roles, options: ReadOptions) -> Source:
     """Returns the way back to a table that has been loaded."""
-    if isinstance(source, str | os.PathLike) and Path(source).exists():
-        source = Path(source).absolute()
-    elif isinstance(source, Mapping):
-        source = dict(source)
+    sources = list(map(_pinned, expanded(source)))
     rows = table.length(roles.outcome)
     headings = {name: table.headings.get(name, name) for name in table.names if table.length(name) == rows}
-    read = partial(_read_again, source, roles, options, _checksum(table, roles))
-    return Source(headings, read, type(source).__module__.startswith("polars"), pandas_index(source))
+    read = partial(_read_again, sources, roles, options, _checksum(table, roles))
+    row_labels = pandas_index(sources[0]) if len(sources) == 1 else None
+    return Source(headings, read, type(sources[0]).__module__.startswith("polars"), row_labels)
+
+
+def _pinned(source: Any) -> Any:
+    """Returns the source in a form that a change of the working folder, or of the user's dict, leaves as it is."""
+    if isinstance(source, str | os.PathLike) and Path(source).exists():
+        return Path(source).absolute()
+    return dict(source) if isinstance(source, Mapping) else source
 
 
 def pandas_index(data: object) -> Any:

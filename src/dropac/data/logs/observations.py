@@ -11,6 +11,7 @@ from dropac.data.logs.episodes import Episodes
 from dropac.data.logs.options import ReadOptions, listed
 from dropac.data.logs.roles import Roles
 from dropac.data.logs.table import MAX_CATEGORIES, Notes, Table, check_size
+from dropac.data.logs.times import time_columns
 from dropac.errors import InputError
 from dropac.inference.dates import DATE_PARTS, date_numbers
 from dropac.inference.fields import Column, label_key
@@ -40,7 +41,7 @@ def read_observations(table: Table, roles: Roles, episodes: Episodes, options: R
     reader = _Reader(table, roles, options, episodes)
     columns, current, stated = reader.read()
     _note_columns(columns, roles, table.notes)
-    has_next = ~episodes.on_last_rows(np.ones(len(episodes.ids), bool))
+    has_next = episodes.has_next_row
     following = current.take(np.arange(len(current)) + has_next, axis=0) if has_next.any() else current
     if stated is not None:
         given = reader.states_next[episodes.order]
@@ -64,7 +65,8 @@ class _Reader:
         self._roles = roles
         self._options = options
         self._order = episodes.order
-        self._is_one_step = len(episodes.ids) == len(episodes.order)
+        self._is_one_step = len(episodes.ids) == len(episodes.order) and not episodes.recording
+        self._is_recording = episodes.recording is not None
         self._types_are_meant = types_are_meant(table, roles)
         self.states_next = np.zeros(table.length(roles.outcome), bool)
         """The table's rows that state a next observation. In such a row, an empty next cell is a gap."""
@@ -120,7 +122,7 @@ class _Reader:
             if each.short_row is not None:
                 raise each.error(each.short_row, "Its list is shorter than in other rows. Write null for a gap.")
         is_declared = name in self._roles.categorical or name in self._table.declared.categories
-        if self._is_swept_up(name) and (reason := _why_no_observation(cells)):
+        if self._is_swept_up(name) and (reason := _why_no_observation(cells, self._is_recording)):
             self._table.notes.add(f"Column {name!r} {reason}, so it is no observation. To keep it, name it in --obs.")
         elif not is_declared and cells.holds_dates():
             yield from self._dates(feature, both)
@@ -212,9 +214,11 @@ def _has_empty_cells(column: Column) -> bool:
     return column.has_gaps or "" in (column.categories or ())
 
 
-def _why_no_observation(cells: Cells) -> str | None:
+def _why_no_observation(cells: Cells, is_recording: bool) -> str | None:
     if cells.is_blank():
         return "is empty"
+    if is_recording and time_columns([cells]):
+        return "holds times"
     numbers = cells.numbers_or_gaps
     is_index = len(numbers) >= _FEWEST_ROWS_OF_AN_INDEX and all_whole(numbers) and np.ptp(numbers) == len(numbers) - 1
     return "counts the rows" if is_index and (np.diff(np.sort(numbers)) == 1).all() else None

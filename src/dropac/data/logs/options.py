@@ -26,6 +26,8 @@ SINGLE_ROLES = {
     "episode": ("episode", "eps_id"),
     "step": ("step",),
     "order": (),
+    "time": (),
+    "date": (),
     "terminated": ("terminated", "terminals", "terminations", "terminateds"),
     "truncated": ("truncated", "timeouts", "truncations", "truncateds"),
     "done": ("done", "dones"),
@@ -41,7 +43,7 @@ _FAMILY_ROLES = {
     "next_obs": ("next_obs", "next_observations", "next_observation", "new_obs"),
 }
 FLAG_ROLES = ("terminated", "truncated", "done")
-SEQUENCE_ROLES = ("episode", "step", "order", *FLAG_ROLES)
+SEQUENCE_ROLES = ("episode", "step", "order", "time", "date", *FLAG_ROLES)
 PROPENSITY_ROLES = ("action_prob", "action_logp")
 AVAILABLE_STEM = "action_available"
 """A written log says which actions were open in columns such as `action_available_call`."""
@@ -124,6 +126,22 @@ class ReadOptions:
         """Returns the options that were given, as plain data."""
         given = {each.name: value for each in fields(self) if (value := getattr(self, each.name))}
         return json.loads(json.dumps(given, default=lambda number: number.item()))
+
+
+def keywords_of_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keywords of `read_log` for the command line's options, in which a mapping is NAME=VALUE words."""
+    keywords = dict(flags)
+    keywords["columns"] = _pairs("--column", keywords.pop("column", ()), "NAME=YOURS, such as reward=click")
+    keywords["action_cost"] = _pairs("--action-cost", keywords.get("action_cost", ()), "LABEL=NUMBER, such as call=2.5")
+    return keywords
+
+
+def _pairs(flag: str, words: Sequence[str], form: str) -> dict[str, str]:
+    for word in words:
+        if "=" not in word:
+            raise InputError(f"Write {flag} as {form}, not {word!r}.")
+    # An action's label may hold an equals sign, and so may the user's name for a column.
+    return dict(word.rsplit("=", 1) if flag == "--action-cost" else word.split("=", 1) for word in words)
 
 
 def as_flags(keywords: Mapping[str, Any]) -> str:

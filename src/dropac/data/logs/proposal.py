@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from dropac.data.logs.cells import Cells
-from dropac.data.logs.options import FLAG_ROLES, ReadOptions, as_patterns
+from dropac.data.logs.options import FLAG_ROLES, SEQUENCE_ROLES, ReadOptions, as_patterns
+from dropac.data.logs.recordings import is_recording, recording_columns
 from dropac.data.logs.roles import is_rarely_a_feature, looks_like_propensity, next_step_columns
 from dropac.data.logs.table import Table
 from dropac.errors import InputError
@@ -70,6 +71,11 @@ def _proposed(table: Table, samples: dict[str, Cells], options: ReadOptions) -> 
     """Raises `ValueError` if no column could be the reward or the action."""
     taken = {name for role in ("reward", "action", "cost", "cluster") for name in _having(role, samples, options)}
     free = [name for name in samples if name not in taken and not is_rarely_a_feature(name)]
+    has_episodes = options.time_limit or any(
+        _having(role, samples, options) for role in ("episode", "step", "time", *FLAG_ROLES)
+    )
+    clock = _clock(table, samples, options)
+    free = [name for name in free if name not in clock.values()]
     columns = {}
     if not _having("action", samples, options):
         columns["action"] = _action([name for name in free if not _rank(name, _REWARD_WORDS)], samples)
@@ -83,14 +89,18 @@ def _proposed(table: Table, samples: dict[str, Cells], options: ReadOptions) -> 
     keywords: dict[str, Any] = {"columns": columns} if columns else {}
     if not options.obs and not _having("obs", samples, options):
         keywords["obs"] = _observations(free, samples, columns.get("reward"), len(samples) < len(set(table.names)))
-    has_episodes = options.time_limit or any(
-        _having(role, samples, options) for role in ("episode", "step", *FLAG_ROLES)
-    )
-    if not options.one_step and not has_episodes:
+    if not options.one_step and not has_episodes and not clock:
         keywords["one_step"] = True
         repeated = [name for name in free if _names_people(samples[name]) and _repeats(table[name])]
         keywords |= {"cluster": repeated[0]} if repeated and "cluster" not in options.columns else {}
     return keywords
+
+
+def _clock(table: Table, samples: dict[str, Cells], options: ReadOptions) -> dict[str, str]:
+    """Returns the columns of a recording's time and unit by role, or nothing if the table is no recording."""
+    single = {role: found[0] for role in SEQUENCE_ROLES if (found := _having(role, samples, options))}
+    found_roles = single | recording_columns((table[name] for name in samples), single, options)
+    return found_roles if "time" in found_roles and is_recording(table, found_roles, options) else {}
 
 
 def _having(role: str, names: Iterable[str], options: ReadOptions) -> list[str]:

@@ -17,12 +17,29 @@ from dropac.data.logs.episodes import TOLERATED_SHARE, Episodes, find_episodes
 from dropac.data.logs.log import Log
 from dropac.data.logs.named_columns import source_of
 from dropac.data.logs.observations import read_observations
-from dropac.data.logs.options import PROPENSITY_ROLES, ActionKind, DecimalMark, Ends, ReadOptions, as_flags, listed
+from dropac.data.logs.options import (
+    FLAG_ROLES,
+    PROPENSITY_ROLES,
+    ActionKind,
+    DecimalMark,
+    Ends,
+    ReadOptions,
+    as_flags,
+    listed,
+)
 from dropac.data.logs.proposal import with_proposal
-from dropac.data.logs.remembered import Remembering, reading_of, schema_of, with_remembered
+from dropac.data.logs.recordings import (
+    NAME_OF_A_UNIT,
+    check_unused_clock,
+    cut_recording,
+    filled_rows,
+    recording_columns,
+)
+from dropac.data.logs.remembered import Remembering, interval_doubts, reading_of, schema_of, with_remembered
 from dropac.data.logs.roles import RoleNotFoundError, Roles, assign_roles, looks_like_propensity
 from dropac.data.logs.sources import TableSource, open_table
-from dropac.data.logs.table import Table
+from dropac.data.logs.table import Selection, Table
+from dropac.data.logs.times import NAME_OF_A_CLOCK
 from dropac.errors import InputError
 from dropac.inference.dates import DateOrder
 from dropac.inference.fields import LogSchema
@@ -67,14 +84,16 @@ def read_log(
 
     Args:
         source: A CSV, Excel, Parquet, JSON Lines, .npz or HDF5 file; a Minari dataset, its folder or its id;
-            a mapping of arrays; a data frame; or a `Log`, which is returned as it is.
+            a mapping of arrays; a data frame; or a `Log`, which is returned as it is. A list of sources, a folder
+            of files or a pattern such as "logs/*.csv" is read as one log.
         columns: The log's own names for the standard columns, as in `{"reward": "click"}`. An empty name leaves
             a column unread.
         obs: Names or patterns of the observation columns, if they are not `obs_0`, `obs_1` and so on.
         categorical: Names or patterns of columns whose numbers are categories.
         one_step: Whether each row is an episode of its own.
         ends: How episodes with no flag ended: the task ended them, or a time limit cut them.
-        time_limit: Episodes of this many steps with no flag reached a time limit.
+        time_limit: Episodes of this many steps with no flag reached a time limit. A long recording is cut into
+            episodes of this many steps.
         actions: The kind of action, where the values would suggest the other kind.
         decimal: The decimal mark of a CSV file whose numbers leave it open.
         encoding: The encoding of a text file that is not UTF-8, such as "cp1252" or "utf-16".
@@ -124,7 +143,10 @@ def read_log(
             table.notes.add(f"Read as the policy's own log was: {as_flags(remembered)}")
         try:
             log = _assemble(source, table, options)
-            return log if schema is None else log.with_categories_of(schema)
+            if schema is None:
+                return log
+            doubts = interval_doubts(log.schema, schema)
+            return replace(log.with_categories_of(schema), notes=log.notes + doubts, doubts=log.doubts + doubts)
         except RoleNotFoundError as error:
             if schema is not None and set(options.outcome_names).isdisjoint(table.names):
                 error = RoleNotFoundError(f"{error} {_NEW_ROWS}")
@@ -141,12 +163,45 @@ def _assemble(source: TableSource, table: Table, options: ReadOptions) -> Log:
     rows = table.load(roles.used, spare)
     if rows == 0:
         raise InputError("The log has no rows. Give one with a row for each step.")
+    if not options.one_step and (found := _recording_columns(table, roles, spare, options)):
+        options = replace(options, columns={**options.columns, **found})
+        roles = assign_roles(table.names, options, table.declared.index_columns)
     roles = _without_blank_propensities(table, roles)
+    spare = [name for name in spare if name not in roles.used]
+    filled = filled_rows(table, roles, options) if "time" in roles.single else None
+    log = _log_of(table if filled is None else Selection(table, filled, rows), roles, spare, options)
+    source_rows = log.source_rows if filled is None else filled[log.source_rows]
+    return replace(log, source_rows=source_rows, source=source_of(source, table, roles, options))
+
+
+def _recording_columns(table: Table, roles: Roles, spare: list[str], options: ReadOptions) -> dict[str, str]:
+    # A date among the observations, such as a customer's first day, is the log's time only if it is named like one.
+    observed = [name for name in roles.observations.values() if name in roles.swept_up or _says_when_or_who(name)]
+    named = [roles.single[role] for role in ("episode", "order", "time") if role in roles.single]
+    columns = _readable(table, list(dict.fromkeys([*named, *spare, *observed])), table.length(roles.outcome))
+    return recording_columns(columns, roles.single, options)
+
+
+def _says_when_or_who(name: str) -> bool:
+    return bool(NAME_OF_A_CLOCK.fullmatch(name) or NAME_OF_A_UNIT.fullmatch(name))
+
+
+def _episodes(table: Table, roles: Roles, spare: list[str], options: ReadOptions) -> Episodes:
+    rows = table.length(roles.outcome)
+    if "time" in roles.single:
+        return cut_recording(table, roles, _readable(table, [*spare, *roles.observations.values()], rows), options)
+    # End flags stay out, because the earlier of two exports may flag the row at which it stopped.
+    contents = [*roles.observations.values(), *roles.actions.values(), roles.outcome]
+    return find_episodes(table, rows, roles.single, contents, options)
+
+
+def _log_of(table: Table, roles: Roles, spare: list[str], options: ReadOptions) -> Log:
+    rows = table.length(roles.outcome)
     rewards = read_rewards(table, roles, options)
     actions = read_actions(table, roles, options)
     rewards, costs = less_costs(rewards, table, roles, actions, options)
     log_propensities = read_log_propensities(table, roles.single, actions, options)
-    episodes = find_episodes(table, rows, roles.single, options)
+    episodes = _episodes(table, roles, spare, options)
     clusters = read_clusters(table, roles, episodes)
     available = read_available(table, roles, actions)
     if options.propensity is not None:
@@ -159,7 +214,7 @@ def _assemble(source: TableSource, table: Table, options: ReadOptions) -> Log:
     needs_unused = log_propensities is None or np.ptp(log_propensities) < 1e-6
     optional = {"log_propensities": log_propensities, "clusters": clusters, "available": available, "costs": costs}
     by_row: dict[str, Any] = {name: None if cells is None else cells[order] for name, cells in optional.items()}
-    reading = reading_of(options, roles, observations.columns)
+    reading = reading_of(options, roles, observations.columns, episodes.recording)
     return Log(
         values=observations.current,
         actions=actions.values[order],
@@ -177,7 +232,7 @@ def _assemble(source: TableSource, table: Table, options: ReadOptions) -> Log:
         unfinished=episodes.unfinished if episodes.unfinished.any() else None,
         unused={name: values[order] for name, values in _unused_values(table, spare, rows)} if needs_unused else {},
         source_rows=order,
-        source=source_of(source, table, roles, options),
+        times=episodes.recording.times if episodes.recording else None,
         **by_row,
     )
 
@@ -186,8 +241,14 @@ def _check_overlooked(table: Table, roles: Roles, names: list[str], episodes: Ep
     rows = table.length(roles.outcome)
     if not options.one_step and "episode" not in {*roles.single, *options.columns}:
         _check_unused_ids(table, names, rows, episodes)
-    if not options.one_step and "step" not in roles.single and "order" not in options.columns:
+    if options.one_step or roles.single.keys() & {"step", "time"}:
+        return
+    if "order" not in options.columns:
         _check_unused_times(table, names, rows, episodes, options.dates)
+    marks_episodes = "episode" in roles.single and roles.single.keys() & FLAG_ROLES
+    if "time" not in options.columns and not marks_episodes:
+        clocks = filter(NAME_OF_A_CLOCK.fullmatch, [*names, roles.single.get("order", "")])
+        check_unused_clock(table, list(_readable(table, list(clocks), rows)), episodes, options)
 
 
 def _without_blank_propensities(table: Table, roles: Roles) -> Roles:
@@ -200,7 +261,8 @@ def _spare_columns(names: list[str], roles: Roles) -> list[str]:
     """Returns a few unused columns to look at: possible episode ids and times first, and parts of arrays last."""
 
     def rank(name: str) -> tuple[bool, bool]:
-        return not (_NAME_OF_AN_EPISODE.fullmatch(name) or _NAME_OF_A_TIME.fullmatch(name)), name[-1:].isdecimal()
+        is_likely = _NAME_OF_AN_EPISODE.fullmatch(name) or _NAME_OF_A_TIME.fullmatch(name) or _says_when_or_who(name)
+        return not is_likely, name[-1:].isdecimal()
 
     used = set(roles.used)
     spare = [name for name in dict.fromkeys(names) if name not in used and not {"next", "new"} & set(name.split("_"))]

@@ -6,6 +6,7 @@ A log's schema holds its `reading`: the options that were given, and under "foun
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from dropac.data.logs.episodes import Recording
 from dropac.data.logs.options import (
     AVAILABLE_STEM,
     FLAG_ROLES,
@@ -34,14 +35,29 @@ class Merged(NamedTuple):
     """Those of the options that came from the policy."""
 
 
-def reading_of(options: ReadOptions, roles: Roles, columns: Sequence[Column]) -> dict[str, Any]:
+def reading_of(
+    options: ReadOptions, roles: Roles, columns: Sequence[Column], recording: Recording | None
+) -> dict[str, Any]:
     """Returns what a policy stores. Patterns become names, so that a later log's new columns are not swept up."""
     reading = options.to_json()
     if options.obs:
         reading["obs"] = list(dict.fromkeys(roles.observations[column.source] for column in columns))
     if options.categorical:
         reading["categorical"] = sorted(roles.categorical)
-    return reading | {"found": roles.single | {"action": ",".join(roles.actions.values())}}
+    found: dict[str, Any] = roles.single | {"action": ",".join(roles.actions.values())}
+    if recording:
+        # Values on a later log are comparable only over as many steps.
+        reading["time_limit"] = int(recording.length)
+        found["interval"] = recording.interval
+    return reading | {"found": found}
+
+
+def interval_doubts(own: LogSchema, policy: LogSchema) -> tuple[str, ...]:
+    """Returns a doubt if a recording's rows are not as far apart as those that the policy was trained on."""
+    now, then = (schema.reading.get("found", {}).get("interval") for schema in (own, policy))
+    if not now or not then or abs(now - then) < 0.2 * then:
+        return ()
+    return (f"The log has a row every {now:.6g} s, but the policy's own had one every {then:.6g} s. Resample it.",)
 
 
 def schema_of(like: Remembering | None) -> LogSchema | None:
@@ -81,6 +97,8 @@ def _drop_overruled(remembered: dict[str, Any], given: ReadOptions, found: dict[
         _drop(remembered, "ends", "time_limit")
     if given.time_limit or any(map(given.columns.get, SEQUENCE_ROLES)):
         _drop(remembered, "one_step")
+    if "time" in found and (given.columns.get("time") == "" or given.ends):
+        _drop(remembered, "time", "date", "time_limit")
     if "reward" in given.columns and found.get("reward") not in given.names_of("reward"):
         # Costs are in the units of the reward that they came with.
         _drop(remembered, "cost", "action_cost")
@@ -92,7 +110,7 @@ def _fit_to_table(remembered: dict[str, Any], names: set[str], found: dict[str, 
         # Without a cost or a cluster, a result would change its meaning. So those are asked for even if absent.
         is_optional = role not in ("cost", "cluster") or not names.isdisjoint(SINGLE_ROLES[role])
         if is_optional and written and not _has_column(written, names):
-            _drop(remembered, role)
+            _drop(remembered, role, *(("date", "time_limit") if role == "time" else ()))
     if any(role in names and role not in found for role in FLAG_ROLES) and "episode" in names:
         _drop(remembered, "one_step", "ends", "time_limit")
     if not names.isdisjoint(PROPENSITY_ROLES):

@@ -87,6 +87,9 @@ class Table(ABC):
     """The source's own spelling of a name, where it is known."""
     declared: Declared
     notes: Notes
+    files: Indices | None = None
+    """In a loaded table of several files, each row's index into `file_names`."""
+    file_names: Sequence[str] = ()
 
     @abstractmethod
     def load(self, needed: Sequence[str], optional: Sequence[str]) -> int:
@@ -103,6 +106,35 @@ class Table(ABC):
     @abstractmethod
     def place(self, row: int) -> str:
         """Describes where the user finds a row."""
+
+
+class Selection(Table):
+    """Some rows of a table that has been loaded."""
+
+    def __init__(self, table: Table, rows: Indices, total: int) -> None:
+        self.names = table.names
+        self.headings = table.headings
+        self.declared = table.declared
+        self.notes = table.notes
+        self.files = None if table.files is None else table.files[rows]
+        self.file_names = table.file_names
+        self._table = table
+        self._rows = rows
+        self._total = total
+
+    def load(self, needed: Sequence[str], optional: Sequence[str]) -> int:
+        return len(self._rows)
+
+    def length(self, name: str) -> int:
+        return len(self._rows) if self._table.length(name) == self._total else 0
+
+    def __getitem__(self, name: str) -> Cells:
+        cells = self._table[name]
+        short_row = None if cells.short_row is None else int(np.searchsorted(self._rows[:-1], cells.short_row))
+        return replace(cells.sample(self._rows), place=self.place, short_row=short_row)
+
+    def place(self, row: int) -> str:
+        return self._table.place(int(self._rows[row]))
 
 
 @dataclass(frozen=True)

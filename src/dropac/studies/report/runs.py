@@ -6,7 +6,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,10 +16,12 @@ from dropac.envs.noise import parse_noises
 from dropac.envs.source import resolved_id
 from dropac.errors import InputError
 from dropac.runs.folder import Manifest, RunFolder
-from dropac.runs.summary import last_policy_mean
+from dropac.runs.summary import Summary, last_policy_mean
+from dropac.studies.logs import recorded_name
 from dropac.studies.report import monitors
 
 UNNAMED = "Unnamed environment"
+ESTIMATES = {"observed_mean": "Policy", "logged_mean": "Logging policy", "clone_mean": "Clone"}
 
 
 class NoiseSetting(NamedTuple):
@@ -74,6 +76,8 @@ class Run:
     """The mean return of the final deterministic evaluation."""
     slack: int = 0
     """Steps that may be missing from `length`, because their episodes never ended."""
+    estimates: dict[str, float] = field(default_factory=dict)
+    """For a run from a log with no environment: the last rough values on held-out episodes, by their keys."""
 
     @property
     def manifest(self) -> Manifest | None:
@@ -182,7 +186,7 @@ def _folder_run(folder: RunFolder, manifest: Manifest) -> Run:
         clock[reached] = summary["seconds"]
     return Run(
         path=folder.path,
-        task=_task_name(manifest),
+        task=_task_name(manifest, recorded_name(folder.path.parent) if manifest.from_log else None),
         noise=NoiseSetting.of(manifest.config.noise),
         source=manifest,
         seed=manifest.config.seed,
@@ -193,11 +197,19 @@ def _folder_run(folder: RunFolder, manifest: Manifest) -> Run:
         returns=returns,
         seconds=np.asarray(np.interp(steps, [0, *clock], [0, *clock.values()])) if clock else None,
         evaluation=evaluation,
+        estimates=_estimates(folder, summary) if finished and "logged_mean" in summary else {},
     )
 
 
-def _task_name(manifest: Manifest) -> str:
-    name = manifest.env or (manifest.eval_env if manifest.from_log else None) or UNNAMED
+def _estimates(folder: RunFolder, summary: Summary) -> dict[str, float]:
+    records = folder.records("eval") if folder.metrics.exists() else []
+    latest = (records[-1] if records else {}) | summary
+    return {name: float(latest[name]) for name in ESTIMATES if latest.get(name) is not None}
+
+
+def _task_name(manifest: Manifest, log: str | None) -> str:
+    env = manifest.env or (manifest.eval_env if manifest.from_log else None)
+    name = " from ".join(filter(None, (env, log))) or UNNAMED
     # Text is quoted, so that "1" and the number 1 stay two tasks.
     arguments = [
         f"{key}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value_in_words(value)}"

@@ -22,7 +22,7 @@ from dropac.studies.report.figures import (
     report_style,
 )
 from dropac.studies.report.groups import Group, Method, Results, grouped
-from dropac.studies.report.runs import UNNAMED, NoiseSetting
+from dropac.studies.report.runs import ESTIMATES, UNNAMED, NoiseSetting
 from dropac.studies.report.statistics import BINS, Clock, mean
 
 Cell = str | int | float | None
@@ -121,7 +121,11 @@ def all_sections(results: Results) -> list[Section]:
     of_scores = [_against_noise, _interquartile_means, _improvements, _spread] if results.scored_groups else []
     with report_style():
         drawn = [section(results, palette) for section in (_against_steps, *of_scores, _against_time)]
-    return [section for section in (*drawn, _unscored_runs(results), _all_runs(results)) if section.parts]
+    return [
+        section
+        for section in (*drawn, _held_out_estimates(results), _unscored_runs(results), _all_runs(results))
+        if section.parts
+    ]
 
 
 def counted(count: int, noun: str) -> str:
@@ -275,6 +279,22 @@ def _spread(results: Results, palette: Palette) -> Section:
     columns = ("task", "noise", "method", "steps", "seeds", "unscored", "mean", "low", "high", "std", "min", "max")
     table = Table("scores", columns, [_score_row(group) for group in results.groups])
     return Section("Spread over seeds", [Picture("spread", caption, rendered(figure)), table])
+
+
+def _held_out_estimates(results: Results) -> Section:
+    runs = [(group, run) for group in results.groups for run in group.runs if run.estimates]
+    names = [name for name in ESTIMATES if any(name in run.estimates for _, run in runs)]
+    rows = [
+        (group.task, str(group.noise), str(group.method), str(run.seed), *map(run.estimates.get, names))
+        for group, run in runs
+    ]
+    words = (
+        "These runs had no environment. Each figure is a rough discounted value on the log's held-out episodes. It has "
+        "no interval and can rank policies wrongly, so it is no score. To compare the policies, give their folders to "
+        "dropac ope."
+    )
+    table = Table("estimates", ("Log", "Noise", "Method", "Seed", *map(ESTIMATES.__getitem__, names)), rows)
+    return Section("Estimates from the log", [words, table] if rows else [])
 
 
 def _unscored_runs(results: Results) -> Section:
