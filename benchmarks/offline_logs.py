@@ -20,7 +20,7 @@ MEDIUM_SHARE = 1 / 3
 
 
 class Recording(gym.Wrapper):
-    """Keeps every transition, and no propensity."""
+    """Keeps the transitions of the replay log, and no propensity."""
 
     def __init__(self, env):
         super().__init__(env)
@@ -32,7 +32,8 @@ class Recording(gym.Wrapper):
 
     def step(self, action):
         result = self.env.step(action)
-        self.rows.append((self.seen, np.array(action), *result[:4]))
+        if len(self.rows) < REPLAY_STEPS:
+            self.rows.append((self.seen, np.array(action), *result[:4]))
         self.seen = result[0]
         return result
 
@@ -65,13 +66,20 @@ class Logs(NamedTuple):
         self.folder.mkdir(parents=True, exist_ok=True)
         recording = Recording(gym.make(self.env))
         agent = dropac.SAC(recording, eval_env=self.env, seed=self.seed, device="cpu", eval_every=0)
-        early = [agent.learn(2500, reset_num_timesteps=False).policy for _ in range(REPLAY_STEPS // 2500)]
-        logs, online = {"replay": recording.log()}, agent.evaluate(20)["mean"]
-        later = [agent.learn(10_000).policy for _ in range((EXPERT_STEPS - REPLAY_STEPS) // 10_000)]
-        expert = max(later[-10:], key=self._mean_return)
+        policies = {}
+
+        def keep(record):
+            if record["kind"] == "train" and record["step"] % (1000 if record["step"] < REPLAY_STEPS else 10_000) == 0:
+                policies[record["step"]] = agent.policy
+
+        online = agent.learn(REPLAY_STEPS, callback=keep).evaluate(20)["mean"]
+        logs = {"replay": recording.log()}
+        agent.learn(EXPERT_STEPS - REPLAY_STEPS, callback=keep)
+        expert = max(list(policies.values())[-10:], key=self._mean_return)
         goal = MEDIUM_SHARE * self._mean_return(expert)
-        medium = next(policy for policy in early + later if self._mean_return(policy) >= goal)
-        medium.save(self.folder / "medium"), expert.save(self.folder / "expert")
+        medium = next(policy for policy in policies.values() if self._mean_return(policy) >= goal)
+        medium.save(self.folder / "medium")
+        expert.save(self.folder / "expert")
         logs |= {
             "random": self.collected("uniform"),
             "medium": self.collected(medium),

@@ -46,7 +46,7 @@ def digits(seeds):
     values |= {f"OBP's {name}": [each["estimates"][name] for each in theirs] for name in theirs[0]["estimates"]}
     rows = [[name, interval(np.abs(found / truth - 1), 4)] for name, found in values.items()]
     print(f"\nDigits, {len(seeds)} logs; dropac's interval covers in {sum(map(covers, ours, truth))}\n")
-    print_table(["", "mean relative error (target 0.012)"], rows)
+    print_table(["", "mean relative error"], rows)
 
 
 def as_numbers(features):
@@ -120,7 +120,7 @@ def tables(names, seeds):
         errors.append(f"{unshrunk.mean() / theirs.mean():.2f}")
         counts = [f"{(reliable * covered).sum():.0f} of {reliable.sum():.0f}", f"{reliable.mean():.0%}"]
         rows.append([name + " (held out)" * (name in HELD_OUT), *errors, *counts])
-    rows.append(["mean (target 0.80)", "", "", with_interval(np.mean(ratios, 0)), "", "", ""])
+    rows.append(["mean", "", "", with_interval(np.mean(ratios, 0)), "", "", ""])
     print(f"\nMean absolute error over {len(seeds)} logs of {TABLE_ROWS:,} rows, with {len(TARGETS)} policies each\n")
     header = ["", "dropac", "boosted DR", "ratio", "ratio unshrunk", "reliable intervals that cover", "called reliable"]
     print_table(header, rows)

@@ -149,9 +149,10 @@ def _short(value: float) -> str:
 
 def _ranked(ranking: "Ranking") -> list[str]:
     ordered = sorted(ranking.policies, key=lambda result: ranking.ranking.index(result.policy))
+    doubt = "" if ranking.reliable else "cannot tell. The estimates, which may mislead, run from high to low: "
     return [
         *(line for result in ordered for line in _about(result)),
-        f"\nRanking: {', '.join(ranking.ranking)}",
+        f"\nRanking: {doubt}{', '.join(ranking.ranking)}",
         *(
             f"  {pair.policy} less {pair.other}: {with_interval(pair.difference, pair.interval)}: {pair.verdict}"
             for pair in ranking.comparisons

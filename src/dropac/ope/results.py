@@ -111,6 +111,8 @@ class Ranking(Fields):
     ranking: list[str]
     """Their names, from the highest value down."""
     comparisons: list[Comparison]
+    reliable: bool
+    """Whether each policy has the verdict `better` against the next. If not, the order may be wrong."""
 
 
 def _plain(value: Any) -> Any:

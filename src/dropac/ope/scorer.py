@@ -105,7 +105,10 @@ class Scorer:
     def ranking(self, scored: list[Scored]) -> Ranking:
         ranked = sorted(scored, key=lambda each: -each.result.value)
         comparisons = [self.compare(*pair) for pair in itertools.combinations(ranked, 2)]
-        return Ranking([each.result for each in scored], [each.result.policy for each in ranked], comparisons)
+        names = [each.result.policy for each in ranked]
+        verdicts = {(each.policy, each.other): each.verdict for each in comparisons}
+        is_ordered = all(verdicts[pair] == "better" for pair in itertools.pairwise(names))
+        return Ranking([each.result for each in scored], names, comparisons, is_ordered)
 
     def compare(self, first: Scored, second: Scored) -> Comparison:
         one, other = first.result, second.result
