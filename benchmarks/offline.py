@@ -1,94 +1,50 @@
-"""Learning from logs: against the logging policy, against d3rlpy's TD3+BC, and where no improvement is possible.
+"""Learning from small logs: narrow ones, discrete ones, and where no improvement is possible. Then the update's speed.
 
-    python benchmarks/offline.py [control] [discrete] [null] [speed]
+    python benchmarks/offline.py [narrow] [discrete] [null] [speed] [--pendulum FILE]
 
-The speed part needs an idle machine.
+FILE is the `imitation` package's test log of an expert on Pendulum. The speed part needs an idle machine.
 """
 
 import argparse
 import tempfile
 import time
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import across_cores, hardware, interval, peer_python, print_table, run_peer, snapshots
+from harness import across_cores, hardware, interval, print_table, run_peer
 from ope_tasks import Contextual, Sepsis
+from plants import Servo, ServoController
 
 import dropac
-from dropac.envs.noise import corrupted_rewards
-from dropac.envs.source import opened
 from dropac.inference.fields import Column, LogSchema
-from dropac.inference.network import MLP, Layer
-from dropac.training.rollouts import play
 
-LOGGERS = {"Hopper-v5": 45_000, "HalfCheetah-v5": 25_000}
-"""The steps of default SAC after which each logging policy was taken."""
-ROWS, EPISODES = 100_000, 20
+EPISODES = 100
 
 
-def medium_log(env, seed, std=0):
-    """The log, and its mean clean return."""
-    (policy,) = snapshots(env, [LOGGERS[env]])
-    episodes = 1.3 * ROWS / dropac.collect(policy, env, 10, seed).lengths.mean()
-    log = dropac.collect(policy, env, int(episodes), seed)
-    log = log.select(log.starts[:-1] < ROWS)
-    return replace(log, rewards=corrupted_rewards(log, f"gaussian:{std}", seed)), log.returns().mean()
+def narrow_run(pendulum, seed):
+    """The mean return of the log, of its clone, of the policy, and of the episodes of 3,000 more steps online."""
+    if pendulum:
+        log, env, settings = dropac.read_log(pendulum), "Pendulum-v1", {}
+    else:
+        log, env, settings = dropac.collect(ServoController(), Servo, EPISODES, seed), Servo, {"history": 6}
+    agent = dropac.SAC.from_log(log, env=env, seed=seed, device="cpu", eval_every=0, **settings)
+    scores = [agent.evaluate(EPISODES, seed=0)["mean"], agent.learn().evaluate(EPISODES, seed=0)["mean"]]
+    records = []
+    agent.learn(3000, env=env, callback=records.append)
+    online = np.mean([record["clean_return"] for record in records if record["kind"] == "episode"])
+    return log.returns().mean(), *scores, online
 
 
-def clean_return(act, env, seed):
-    with opened(env, {}, None) as stepper:
-        episodes = play(lambda _: act(stepper.values), stepper, EPISODES, 10_000 + seed)
-        return np.mean([episode.clean_return for episode in episodes])
-
-
-def ours(log, env, updates, seed):
-    return clean_return(dropac.TD3.from_log(log, seed=seed, device="cpu").learn(updates).policy.act, env, seed)
-
-
-def peer_actor(log, updates, seed):
-    """d3rlpy's actor as a function of observations, and its updates a second."""
-    mean, spread = log.observations.mean(0), log.observations.std(0) + 1e-3
-    with tempfile.TemporaryDirectory() as folder:
-        data, actor = str(Path(folder, "log.npz")), str(Path(folder, "actor.npz"))
-        arrays = {"observations": (log.observations - mean) / spread, "actions": log.actions, "rewards": log.rewards}
-        arrays |= {"terminals": log.terminated, "timeouts": log.truncated}
-        np.savez(data, **{name: array.astype(np.float32) for name, array in arrays.items()})
-        result = run_peer("d3rlpy", "d3rlpy_td3_bc", log=data, updates=updates, seed=seed, actor=actor)
-        weights = list(np.load(actor).values())
-    network = tuple(Layer(weight.T, bias) for weight, bias in zip(weights[::2], weights[1::2], strict=True))
-
-    def act(observations):
-        return np.tanh(MLP((256, 256), len(network[-1].bias)).apply(network, (observations - mean) / spread))
-
-    np.testing.assert_allclose(act(log.observations[0]), result["first_action"], atol=1e-4)
-    return act, result["updates_a_second"]
-
-
-def d3rlpy(log, env, updates, seed):
-    return clean_return(peer_actor(log, updates, seed)[0], env, seed)
-
-
-def control_run(learner, env, std, updates, seed):
-    log, logged = medium_log(env, seed, std)
-    score = learner(log, env, updates, seed)
-    print(f"{learner.__name__} {env} σ = {std} seed {seed}: {score:.0f}, logged {logged:.0f}", flush=True)
-    return score, logged
-
-
-def control(options):
-    learners = [ours] if options.no_peer else [d3rlpy, ours]
-    if d3rlpy in learners:
-        peer_python("d3rlpy")
-    across_cores([partial(snapshots, env, [steps]) for env, steps in LOGGERS.items()])
-    runs = [(learner, env, std, options.updates) for learner in learners for env in LOGGERS for std in (0, 3)]
-    results = across_cores([partial(control_run, *run, seed) for run in runs for seed in options.control_seeds])
-    rows = [
-        (learner.__name__, env, std, interval(seeds[:, 0]), interval(seeds[:, 1]))
-        for (learner, env, std, _), seeds in zip(runs, np.reshape(results, (len(runs), -1, 2)), strict=True)
-    ]
-    print_table(("learner", "task", "σ", "score", "logging policy"), rows)
+def narrow(options):
+    logs = {"A PD controller on Servo": None} | (
+        {"An expert on Pendulum": options.pendulum} if options.pendulum else {}
+    )
+    rows = []
+    for name, file in logs.items():
+        scores = across_cores([partial(narrow_run, file, 300 + seed) for seed in range(options.seeds)])
+        rows.append([name, *(interval(each, 1) for each in np.transpose(scores))])
+    print_table(("log", "logged", "clone", "dropac", "going online"), rows)
 
 
 def bandit_run(seed):
@@ -139,14 +95,23 @@ def null(options):
     print_table(("logs", "better", "worse", "cannot tell"), [(len(verdicts), *counts)])
 
 
+def peer_speed(log):
+    with tempfile.TemporaryDirectory() as folder:
+        data = str(Path(folder, "log.npz"))
+        arrays = {"observations": log.observations, "actions": log.actions, "rewards": log.rewards}
+        arrays |= {"terminals": log.terminated, "timeouts": log.truncated}
+        np.savez(data, **{name: array.astype(np.float32) for name, array in arrays.items()})
+        return run_peer("d3rlpy", "d3rlpy_td3_bc", log=data, updates=1000, seed=0)["updates_a_second"]
+
+
 def speed(options):
     """Both at 2×256 units and batch 256, on the one-step target."""
-    log, ratios = medium_log("Hopper-v5", 0)[0], []
+    log, ratios = dropac.collect("uniform", "Hopper-v5", 1000), []
     agent = dropac.TD3.from_log(log, preset="textbook", seed=0, device="cpu").learn(320)
     for _ in range(3):
         started = time.perf_counter()
         agent.learn(3200)
-        ratios.append((3200 / (time.perf_counter() - started), peer_actor(log, 1000, 0)[1]))
+        ratios.append((3200 / (time.perf_counter() - started), peer_speed(log)))
     own, peer = np.median(ratios, 0)
     print_table(
         ("TD3+BC", "dropac", "d3rlpy", "ratio"),
@@ -155,13 +120,11 @@ def speed(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (control, discrete, null, speed)}
+    parts = {part.__name__: part for part in (narrow, discrete, null, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--seeds", type=int, default=5, help="in the discrete part; the null part has 20 logs for each")
-    parser.add_argument("--updates", type=int, default=20_000, help="for both learners, in the control part")
-    parser.add_argument("--no-peer", action="store_true", help="leave out d3rlpy, which takes most of the time")
-    parser.add_argument("--control-seeds", type=int, nargs="+", default=range(5, 10))
+    parser.add_argument("--seeds", type=int, default=5, help="the null part has 20 logs for each")
+    parser.add_argument("--pendulum", metavar="FILE")
     options = parser.parse_args()
     print(hardware())
     for name in options.parts:

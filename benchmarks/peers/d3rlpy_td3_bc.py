@@ -1,4 +1,4 @@
-"""d3rlpy's TD3+BC at its defaults, with standardised observations as in the paper. Prints one JSON line."""
+"""The speed of d3rlpy's TD3+BC at its defaults. Prints one JSON line."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 
-def train(log, updates, seed, actor=None):
+def train(log, updates, seed):
     d3rlpy.seed(seed)
     arrays = np.load(log)
     dataset = d3rlpy.dataset.MDPDataset(**arrays)
@@ -20,11 +20,7 @@ def train(log, updates, seed, actor=None):
     started = time.perf_counter()
     for _ in range(updates):
         algorithm.update(dataset.sample_transition_batch(algorithm.batch_size))
-    speed = updates / (time.perf_counter() - started)
-    if actor is not None:
-        np.savez(actor, *(parameter.detach().numpy() for parameter in algorithm.impl.policy.parameters()))
-    probe = arrays["observations"][:1]
-    return {"updates_a_second": speed, "first_action": algorithm.predict(probe)[0].tolist()}
+    return {"updates_a_second": updates / (time.perf_counter() - started)}
 
 
 torch.set_num_threads(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())

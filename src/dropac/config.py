@@ -19,7 +19,7 @@ Options = Mapping[str, Any]
 _LONGEST_WARM_UP = 5000
 _KINDS_OF_ACTIONS = ((False, 1), (False, 2), (False, 3), (True, 1))
 """Whether they are discrete, and their number: each case that has other defaults."""
-# The faster defaults in `dropac.settings` have been measured only for SAC, TD3 and DDPG in an environment.
+# The faster defaults in `dropac.settings` have been measured only for SAC, TD3 and DDPG.
 _STEADY = {
     "learning_rate": 1e-3,
     "model_lr_scale": 0.3,
@@ -30,21 +30,15 @@ _STEADY = {
     "action_entropy": -0.5,
 }
 _DDPG = {"n_critics": 1, "target_policy_noise": 0.0, "policy_delay": 1, "tau": 0.01}
+# A log's rows never change, so values may travel faster, and the actor needs fewer steps to follow them.
+_QUICK_VALUES = {"tau": 0.06, "policy_delay": 4}
 # By (discrete, from a log). For discrete actions, the lower of two critics is so pessimistic that the policy learns to
-# stall. With no new data to correct them, normalised critics and fast steps can lead a continuous policy off the log.
-# Rewards are not smooth across discrete actions, so the reward model's decay would blur their differences.
+# stall. Rewards are not smooth across discrete actions, so the reward model's decay would blur their differences.
 _BY_DATA: dict[tuple[bool, bool], dict[str, Any]] = {
     (False, False): {},
-    (False, True): {
-        "behaviour_weight": 0.4,
-        "normalise_critic": False,
-        "average_actor": True,
-        "learning_rate": 3e-4,
-        "batch_size": 256,
-        "tau": 0.005,
-    },
+    (False, True): {"behaviour_weight": None, "recency": 1.0, "average_actor": True},
     (True, False): {"n_critics": 1, "learning_rate": 5e-4, "reward_decay": 0.0},
-    (True, True): {"n_critics": 1, "behaviour_weight": 0.05, "reward_decay": 0.0},
+    (True, True): {"n_critics": 1, "behaviour_weight": None, "reward_decay": 0.0},
 }
 _TEXTBOOK = {
     "target": "td",
@@ -142,10 +136,10 @@ class Config(
         return config
 
     @classmethod
-    def unused_options(cls, options: Options, discrete: bool) -> list[str]:
-        """Returns the names of those `options` that would have no effect on a run in an environment."""
-        config = cls(**_resolved(_checked_options(options), discrete))
-        return [name for name in config.not_applicable(discrete) if name in options]
+    def unused_options(cls, options: Options, discrete: bool, from_log: bool = False) -> list[str]:
+        """Returns the names of those `options` that would have no effect on a run."""
+        config = cls(**_resolved(_checked_options(options), discrete, from_log))
+        return [name for name in config.not_applicable(discrete, from_log) if name in options]
 
     @classmethod
     def from_stored(cls, stored: Options) -> "Config":
@@ -309,8 +303,10 @@ def _resolved(given: Options, discrete: bool, from_log: bool = False, actions: i
     """Returns every setting's value. Each layer of defaults overrides those before it, and `given` overrides all."""
     values = groups.defaults()
     algo = values["algo"] = given.get("algo", "energy" if discrete else "sac")
-    if algo == "energy" or from_log:
+    if algo == "energy":
         values |= _STEADY
+    elif from_log:
+        values |= _QUICK_VALUES
     else:
         # With more joints, an actor needs more random steps before it commits to a way of moving.
         values["learning_starts"] = min(values["learning_starts"] * actions, _LONGEST_WARM_UP)
@@ -319,6 +315,7 @@ def _resolved(given: Options, discrete: bool, from_log: bool = False, actions: i
     values |= _BY_DATA[discrete, from_log]
     if given.get("preset") == "textbook":
         values |= _TEXTBOOK | {"policy_delay": 2 if algo == "td3" else 1}
+        values["behaviour_weight"] = (0.05 if discrete else 0.4) if from_log else 0.0
     values |= _BY_TARGET.get(given.get("target", values["target"]), {})
     if given.get("late_rewards"):
         # A row's reward is only its span's mean, so the reward model knows better.

@@ -295,9 +295,9 @@ class Energy:
 class Offline:
     """Learning from a log."""
 
-    behaviour_weight: NonNegative = _setting(
+    behaviour_weight: NonNegative | None = _setting(
         0.0,
-        "How firmly the policy is held to the logged actions: 0.4 unless set, or 0.05 if they are discrete.",
+        "A fixed weight that holds the policy to the logged actions. Unless set, the log decides how firmly.",
         "static",
         only=[_FROM_LOG],
     )
@@ -404,7 +404,7 @@ class Settings(TypedDict, total=False):
     rounds: int | None
     kl_weight: float
     energy_step: float
-    behaviour_weight: float
+    behaviour_weight: float | None
     holdout: float
     eval_every: int
     eval_episodes: int

@@ -16,8 +16,6 @@ from dropac.data.logs.fingerprints import episode_fingerprints, remember, seen_e
 from dropac.data.logs.write import write_log
 from dropac.errors import InputError
 from dropac.ope import evaluate
-from dropac.ope.evaluation import quick_value
-from dropac.ope.values import FitOptions
 
 BANDIT = "dropac.envs.exact:dropac/Bandit-v0"
 
@@ -62,8 +60,6 @@ def test_deterministic_and_stochastic_values_of_a_saved_policy(bandit_policy, tm
     path, probabilities = bandit_policy.save(tmp_path / "policy"), np.exp([0, 1, 0]) / (2 + np.e)
     assert evaluate(log, path).value == pytest.approx(rewards[1], abs=0.02)
     assert evaluate(log, path, stochastic=True).value == pytest.approx(rewards @ probabilities, abs=0.02)
-    assert quick_value(log, bandit_policy, 1.0, FitOptions(0)) == pytest.approx(rewards[1], abs=0.02)
-    assert np.isfinite(quick_value(log.select(np.flatnonzero(log.actions == 0)[0]), bandit_policy, 1.0, FitOptions(0)))
     with pytest.raises(InputError, match="--actions discrete"):
         evaluate(read(clicks(0, actions=(0.5, 1.5))), path)
 

@@ -44,7 +44,7 @@ def test_a_controllers_propensities_are_over_the_open_actions():
     assert (log.available.sum(1) == n_open).all()
     assert np.exp(log.log_propensities) == pytest.approx(0.7 * follows + 0.3 / n_open)
     assert follows.mean() == pytest.approx((0.7 + 0.3 / n_open).mean(), abs=0.03)
-    with pytest.raises(dropac.DropacError, match="mask closes it"):
+    with pytest.raises(dropac.DropacError, match="chose a closed action"):
         dropac.collect(lambda _: 2, Doors)
 
 

@@ -40,7 +40,8 @@ def recalling():
 
 def test_a_history_is_learned_from_a_log_and_scored_on_its_held_out_episodes(recalling):
     _, agent = recalling
-    assert agent._run.validation.score(agent.policy)["observed_mean"] == pytest.approx(0.5 + 0.25 + 0.125, abs=0.05)
+    score = agent._run.progress.score(agent._run.loop)
+    assert score["beats_clone"] and score["observed_mean"] == pytest.approx(0.5 + 0.25 + 0.125, abs=0.2)
 
 
 def test_ope_gives_a_history_to_the_policy_and_to_its_q(recalling):

@@ -48,6 +48,7 @@ def test_train_from_a_policy_on_another_log_reads_it_alike_and_remembers_both(cl
     for log in (old, new):
         with pytest.raises(dropac.DropacError, match="No episode is left"):
             unseen_episodes(log, [agent.policy])
+    assert same_weights(agent, dropac.TD3.from_log("1.csv", start="first", seed=0).learn(32))
 
 
 def test_a_policy_from_an_environment_gets_the_constraint_of_a_log(cli):

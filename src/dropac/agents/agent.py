@@ -71,30 +71,36 @@ class Agent(CompatibleModel):
             )
 
     @classmethod
-    def from_log(cls, log: "LogSource", env: EnvSource = None, **options: Unpack[Keywords]) -> Self:
+    def from_log(
+        cls, log: "LogSource", env: EnvSource = None, start: FilePath | None = None, **options: Unpack[Keywords]
+    ) -> Self:
         """Returns an agent that learns from a log. Its steps count updates.
 
-        On a one-step log, `learn()` with no number of steps fits trees in place of the networks, and stops by itself.
+        `learn()` with no number of steps stops by itself. On a one-step log, it fits trees in place of the networks.
 
         Args:
             log: The result of `dropac.read_log`, or anything that it reads without options.
             env: Gives the action bounds and the evaluations. The agent learns in it only after `set_env`.
+            start: A saved policy to go on from, with its settings and its way of reading a log.
             options: As for the constructor.
         """
         from dropac.data.logs.read import read_log
 
         for name in options.keys() & inspect.signature(read_log).parameters.keys() - {"late_rewards"}:
             raise InputError(f"{name} says how to read the log. Write from_log(dropac.read_log(log, {name}=...)).")
+        saved = None if start is None else cls._read_policy(start)
         agent = cls.__new__(cls)
-        agent._set_up(options, env)
+        agent._set_up(options, env, saved)
         agent._arguments.refuse_warmup_policy("an agent from a log")
-        agent._log = read_log(log, late_rewards=options.get("late_rewards", False))
-        if one_step.stops_by_itself(agent._log, agent._arguments.settings, agent._arguments.objects):
+        late_rewards = options.get("late_rewards", saved is not None and saved.config.late_rewards)
+        agent._log = read_log(log, late_rewards=late_rewards, like=saved)
+        if saved is None and one_step.stops_by_itself(agent._log, agent._arguments.settings, agent._arguments.objects):
             # Only `learn` tells whether networks are wanted. This refuses bad settings now.
             agent._arguments.config_for(agent._log)
         else:
             agent._start()
-            agent._log = None
+            agent._log = agent._saved = None
+            agent._reporter.step_offset = 0
         return agent
 
     @classmethod
@@ -111,10 +117,7 @@ class Agent(CompatibleModel):
             custom_objects: Stable-Baselines3's way to give more keywords.
             options: As for the constructor. They replace the saved settings; those that shape the networks cannot.
         """
-        saved = load(path, checked("seed", options.get("seed"), Whole | None))
-        if saved.config.algo != cls.algo:
-            name = _CLASSES[saved.config.algo].__name__
-            raise InputError(f"{path} holds a {name} policy. Use {name}.load, or dropac.load.")
+        saved = cls._read_policy(path, checked("seed", options.get("seed"), Whole | None))
         agent = cls.__new__(cls)
         agent._set_up({**(custom_objects or {}), **options}, env, saved)
         agent._arguments.refuse_warmup_policy("a loaded agent")
@@ -137,7 +140,7 @@ class Agent(CompatibleModel):
 
         Args:
             total_timesteps: How many more steps to take. Without it, a resumed run goes to its planned end, and
-                learning from a one-step log stops by itself.
+                learning from a log stops by itself.
             callback: A function that gets each record and ends training by returning False, one of
                 Stable-Baselines3's callbacks, or a list of these.
             log_interval: Episodes between the summaries that `verbose`, `tensorboard_log` and `set_logger` show.
@@ -161,6 +164,8 @@ class Agent(CompatibleModel):
             one_step.warn_of_steps()
         run = self._run or self._start()
         self._log = None
+        if total_timesteps is None and run.goal == 0 and run.progress is not None:
+            run.plan_until_done()
         goal = run.goal
         if total_timesteps is not None or goal == 0:
             goal = run.steps + checked("total_timesteps", total_timesteps, Whole)
@@ -297,6 +302,14 @@ class Agent(CompatibleModel):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @classmethod
+    def _read_policy(cls, path: FilePath, seed: int | None = None) -> Policy:
+        saved = load(path, seed)
+        if saved.config.algo != cls.algo:
+            name = _CLASSES[saved.config.algo].__name__
+            raise InputError(f"{path} holds a {name} policy. Use {name}.load, or dropac.load.")
+        return saved
+
     def _set_up(self, options: Mapping[str, Any], env: EnvSource, saved: Policy | None = None) -> None:
         """Does the part of construction that every way of making an agent shares."""
         self._arguments = keywords.sort_keywords(options, self.algo, env)
@@ -334,7 +347,7 @@ class Agent(CompatibleModel):
     def _start(self) -> Run:
         run = self._arguments.new_run(self._saved, self._log)
         with run.envs.closed_on_error():
-            if self._saved is not None:
+            if self._saved is not None and self._log is None:
                 wrappers.require_statistics(run.envs.open().envs[0])
             self._hand_over_buffer(run)
         if self._arguments.out is not None:

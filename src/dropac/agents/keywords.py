@@ -112,9 +112,9 @@ class Arguments:
         config = Config.from_options(self.settings, log.discrete, from_log=True)
         return config if "seed" in self.settings else replace(config, seed=self.drawn_seed)
 
-    def options(self, saved: Policy | None) -> Options:
+    def options(self, saved: Policy | None, from_log: bool = False) -> Options:
         """Returns the settings of a new run: the user's, on top of those of the policy `saved`."""
-        return self.settings if saved is None else options_after(saved, self.settings, self.objects.env)
+        return self.settings if saved is None else options_after(saved, self.settings, self.objects.env, from_log)
 
     def new_run(self, saved: Policy | None, log: "Log | None") -> Run:
         """Starts a run on `log`, or else in the environment, from the policy `saved` if there is one."""
@@ -124,13 +124,13 @@ class Arguments:
         objects = self.objects
         if saved is not None:
             require_networks(saved)
-        if objects.env is None and saved is not None:
+        if objects.env is None and saved is not None and log is None:
             objects = objects._replace(env=stored_id(saved.env_id))
-        options = dict(self.options(saved))
+        options = dict(self.options(saved, from_log=log is not None))
         seeded = "seed" in options.get("given", options)
         if not seeded:
             options["seed"] = self.drawn_seed
-        run = Run.online(options, objects, saved) if log is None else Run.from_log(options, objects, log)
+        run = Run.online(options, objects, saved) if log is None else Run.from_log(options, objects, log, saved)
         if not seeded:
             # It is not the user's choice, so a run that starts from this one's policy draws its own.
             run.config.given.pop("seed", None)

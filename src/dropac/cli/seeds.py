@@ -43,6 +43,8 @@ class NewRuns:
     out: Path | None
     start: Policy | None = None
     """The saved policy that they start from."""
+    until_done: bool = False
+    """Whether runs from a log may stop before `steps`."""
 
     def require_vacant(self) -> None:
         if self.out is not None:
@@ -85,7 +87,9 @@ class NewRuns:
             options = options_after(self.start, options, self.objects.env, from_log=log is not None)
         if log is None:
             return Run.online(options, self.objects, self.start)
-        return Run.from_log(options, self.objects, log, self.start)
+        run = Run.from_log(options, self.objects, log, self.start)
+        run.until_done = self.until_done
+        return run
 
     def _make_folders(self, out: Path, first: Run, log: "Log | None") -> None:
         """Writes every seed's manifest, or none, before any slow work, so that `resume` knows of them all."""
@@ -173,7 +177,9 @@ def _print_one_step_runs(out: Path, summaries: list[Summary], as_json: bool) -> 
 
 
 def _are_repeats(manifests: list[Manifest]) -> bool:
-    tests = {(each.env, each.eval_env, each.steps, each.config.eval_time_limit) for each in manifests}
+    tests = {
+        (each.env, each.eval_env, each.until_done or each.steps, each.config.eval_time_limit) for each in manifests
+    }
     return len(tests) == 1 and all({*each.config.differences(manifests[0].config)} <= {"seed"} for each in manifests)
 
 
@@ -228,11 +234,14 @@ def _in_words(result: dict[str, Any]) -> list[str | None]:
 
 
 def _returns_in_words(run: Summary) -> str | None:
-    if "logged_mean" in run:
+    if "clone_mean" in run:
+        return f"Score: {number(run['mean'])}. A clone of the log scores {number(run['clone_mean'])}."
+    if run.get("beats_clone"):
         return (
-            f"Rough discounted value on held-out episodes: {number(run['observed_mean'])}, against a logged "
-            f"{number(run['logged_mean'])}. For an interval and a verdict, run dropac ope."
+            "The held-out episodes favour it over a clone of the log. By how much, only a trial or dropac ope can say."
         )
+    if "beats_clone" in run:
+        return "The held-out episodes show no gain over a clone of the log, so best.safetensors is that clone."
     clean, observed = run["clean_return"], run["observed_return"]
     if clean is None:
         return None

@@ -41,7 +41,7 @@ class Train:
     data: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="LOG [LOG ...]")] = None
     """A log to learn from, in place of an environment: one or several files, a folder or a pattern."""
     steps: int | None = None
-    """Transitions to learn from; with --data, updates. Unless set: 100,000, but a one-step log stops by itself."""
+    """Transitions to learn from; with --data, updates. Unless set: 100,000, but with --data it stops by itself."""
     seeds: Annotated[tuple[int, ...], tyro.conf.arg(aliases=["--seed"])] = (0,)
     """One run for each. They are spread across the cores, or trained together on a GPU."""
     out: Path | None = None
@@ -81,13 +81,16 @@ class Train:
         from dropac.cli.seeds import NewRuns
         from dropac.envs.source import stored_id
         from dropac.runs.one_step import stops_by_itself, warn_of_steps
+        from dropac.runs.run import MOST_UPDATES
         from dropac.runs.starting import UserObjects, require_networks
 
         if saved is not None:
             require_networks(saved)
             env = env if env or data else stored_id(saved.env_id)
         objects = UserObjects(env, eval_env, warmup_policy=controller)
-        runs = NewRuns(options, seeds, steps or _DEFAULT_STEPS, objects, Path(out) if out else None, saved)
+        until_done = steps is None and data is not None
+        planned = steps or (MOST_UPDATES if until_done else _DEFAULT_STEPS)
+        runs = NewRuns(options, seeds, planned, objects, Path(out) if out else None, saved, until_done)
         runs.require_vacant()
         late_rewards = options.get("late_rewards", saved is not None and saved.config.late_rewards)
         log = None if data is None else log_options.read(data, late_rewards, like=saved, arguments=arguments)

@@ -138,17 +138,18 @@ class Simulator:
         params, encoder = self._behaviour
         self.restore(start, rng)
         values = start.values
-        transitions = []
+        transitions, steps = [], []
         for step in range(replay.capacities[stream]):
             head = self._learner.actor.network.apply(params, encoder(values))
             latent = distribution.draw(head, rng) if step else first_latent
             transition = self.step(distribution.to_unit(latent))
             transitions.append(transition)
             outcome = (transition.reward, transition.next_values, transition.terminated)
-            replay.add(stream, Step(values, latent, distribution.log_prob(head, latent), *outcome, first=step == 0))
+            steps.append(Step(values, latent, distribution.log_prob(head, latent), *outcome, first=step == 0))
             if transition.terminated or transition.truncated:
                 break
             values = transition.next_values
+        replay.extend({stream: steps})
         return transitions
 
 

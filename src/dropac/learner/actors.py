@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -13,16 +12,16 @@ from jaxtyping import Float
 
 from dropac.config import Config
 from dropac.data.replay import RowLayout
-from dropac.inference.network import MLP, Params
+from dropac.inference.network import MLP, Layer, Params
 from dropac.inference.policy import actor_network_of, masked
+from dropac.learner.constraints import ActorInputs, BehaviourConstraint, largest_noise
 from dropac.learner.critics import trained_affine
-from dropac.learner.state import Batch, LearnerState
+from dropac.learner.state import Batch, LearnerState, RunningStats, TrainState
 from dropac.maths.arrays import Array, maximum, namespace
 from dropac.maths.distributions import Categorical, SquashedGaussian
 
 _GAUSSIAN = SquashedGaussian()
-_GUIDE_WEIGHT = 20.0
-"""Far above the slope of Q in the critic's units, so that a safe start's limit holds."""
+_ENTROPY_OF_UNIT_NOISE = 0.5 * math.log(2 * math.pi * math.e)
 
 
 class Proposal(NamedTuple):
@@ -30,48 +29,6 @@ class Proposal(NamedTuple):
     """In the unit box. For discrete actions it is their probabilities, in which the critic is linear."""
     entropy_bonus: Array
     """−log π of the action, for a policy whose value includes it; otherwise 0."""
-
-
-class ActorInputs(NamedTuple):
-    """What an actor's loss may read besides its own parameters."""
-
-    state: LearnerState
-    batch: Batch
-    noise: Array
-    q: Callable[[Array | None], Array]
-    """The critics at the batch's states: of an action, or of every discrete action if given None."""
-    rarity: Array | None
-    """How rarely a log takes each discrete action."""
-    guide: Array | None = None
-    departure: Array = 0.0
-    """With a safe start: the controller's actions, and how far the actor may be from them."""
-
-
-@dataclass(frozen=True)
-class BehaviourConstraint:
-    """Holds a policy to the actions of a log, or near a controller's, by a penalty. Other rows have none."""
-
-    weight: float
-
-    def continuous(self, q: Float[Array, " batch"], action: Array, inputs: ActorInputs) -> Float[Array, " batch"]:
-        """Returns Q less the squared distance from the logged action, as in TD3+BC (Fujimoto & Gu 2021)."""
-        if inputs.guide is not None:
-            guide = jnp.where(jnp.isnan(inputs.guide), jax.lax.stop_gradient(action), inputs.guide)
-            beyond = jnp.maximum(jnp.abs(action - guide) - inputs.departure / 2, 0)
-            q = q - _GUIDE_WEIGHT * (1 - inputs.departure / 2) * (beyond**2).sum(-1)
-        if not self.weight:
-            return q
-        weight = self.weight * jax.lax.stop_gradient(jnp.abs(q).mean())
-        return q - weight * inputs.batch.raw.constraint * ((action - inputs.batch.action) ** 2).mean(-1)
-
-    def discrete(self, q: Float[Array, "batch actions"], inputs: ActorInputs) -> Float[Array, "batch actions"]:
-        """Returns Q less each action's rarity in the log."""
-        if inputs.guide is not None:
-            firmness = 2 * jnp.maximum(1 - inputs.departure, 0)
-            q = q - firmness * jnp.ptp(q, axis=-1, keepdims=True) * (inputs.guide == 0)
-        if inputs.rarity is None:
-            return q
-        return q - self.weight * jnp.abs(q).mean() * (inputs.batch.raw.constraint[:, None] * inputs.rarity)
 
 
 @dataclass(frozen=True)
@@ -94,6 +51,22 @@ class BaseActor(ABC):
     def init(self, rng: np.random.Generator) -> Params:
         return self.network.init(rng, self.layout.features, zero_output=self.layout.discrete)
 
+    def limited(self, noise: Array, stats: RunningStats, batch: Batch) -> Array:
+        """Returns the noise for `propose`, made smaller where a log leaves no room for it."""
+        return noise
+
+    def with_noise(self, params: Params, action_spread: float) -> Params:
+        """Returns a continuous clone's weights, with as much noise as the constraint leaves a Gaussian actor."""
+        weight, bias = map(np.copy, params[-1])
+        weight[:, self.layout.actions :] = 0
+        bias[self.layout.actions :] = np.log(largest_noise(action_spread, np.ones(())))
+        return (*params[:-1], Layer(weight, bias))
+
+    def acting_as(self, state: LearnerState, clone: Params) -> LearnerState:
+        """Returns the state with an actor that acts as the clone does."""
+        fresh = TrainState.initial(clone, self.has_target)
+        return state._replace(actor=fresh._replace(adam=fresh.adam._replace(count=state.actor.updates)))
+
     def loss(self, params: Params, inputs: ActorInputs) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """Returns the mean loss and the mean entropy."""
         head = self.network.apply(params, inputs.batch.seen, trained_affine)
@@ -106,8 +79,12 @@ class BaseActor(ABC):
         return self._usual_entropy() if self.config.target_entropy is None else self.config.target_entropy
 
     def entropy_to_hold(self, inputs: ActorInputs) -> Array:
-        """Returns `target_entropy`, or less where a safe start leaves less room."""
+        """Returns `target_entropy`, or less where a log or a safe start leaves less room."""
         assert self.target_entropy is not None
+        if self.constraint.weight is None:
+            noise = largest_noise(inputs.action_spread, inputs.batch.raw.constraint)
+            room = self.layout.actions * (jnp.log(noise) + _ENTROPY_OF_UNIT_NOISE)
+            return jnp.minimum(self.target_entropy, room).mean()
         if inputs.guide is None:
             return self.target_entropy
         return jnp.minimum(self.target_entropy, self.layout.actions * jnp.log(2 * inputs.departure))
@@ -149,7 +126,7 @@ class SACActor(BaseActor):
 
     def row_losses(self, head: Array, inputs: ActorInputs) -> tuple[Array, Array]:
         action, entropy = _sample(head, inputs.noise)
-        q = self.constraint.continuous(inputs.q(action), _GAUSSIAN.mode(head), inputs)
+        q = self.constraint.continuous(action, _GAUSSIAN.mode(head), inputs)
         return -q - inputs.state.alpha * entropy, entropy
 
     @property
@@ -176,9 +153,15 @@ class DeterministicActor(BaseActor):
         smoothing = (self.config.target_policy_noise * noise).clip(-limit, limit)
         return Proposal((jnp.tanh(head) + smoothing).clip(-1, 1), jnp.zeros(len(head)))
 
+    def limited(self, noise: Array, stats: RunningStats, batch: Batch) -> Array:
+        if self.constraint.weight is not None:
+            return noise
+        most = largest_noise(stats.action_spread, batch.raw.constraint)[:, None]
+        return noise * most / jnp.maximum(self.config.target_policy_noise, most)
+
     def row_losses(self, head: Array, inputs: ActorInputs) -> tuple[Array, Array]:
         action = jnp.tanh(head)
-        q = self.constraint.continuous(inputs.q(action), action, inputs)
+        q = self.constraint.continuous(action, action, inputs)
         return self.config.saturation_penalty * (head**2).sum(-1) - q, jnp.zeros(len(head))
 
     @property
@@ -215,7 +198,7 @@ class ContinuousKLActor(KLActor):
         action, entropy = _sample(head, inputs.noise)
         beta = config.kl_weight * (math.sqrt(config.rounds) / self._value_unit if config.rounds else 1)
         divergence = _GAUSSIAN.kl(head, self._frozen_head(inputs))
-        q = self.constraint.continuous(inputs.q(action), _GAUSSIAN.mode(head), inputs)
+        q = self.constraint.continuous(action, _GAUSSIAN.mode(head), inputs)
         return beta * divergence - q - inputs.state.alpha * entropy, entropy
 
 
@@ -229,7 +212,7 @@ class DiscreteKLActor(KLActor):
         return Proposal(jax.nn.softmax(head), jnp.zeros(len(head)))
 
     def row_losses(self, head: Array, inputs: ActorInputs) -> tuple[Array, Array]:
-        q = self.constraint.discrete(inputs.q(None), inputs)
+        q = self.constraint.discrete(inputs)
         # The softmax ignores a state's constant, and the network fits the differences better without it.
         masks = inputs.batch.masks
         advantage = q - q.mean(-1, keepdims=True, where=masks)
@@ -241,6 +224,11 @@ class DiscreteKLActor(KLActor):
         logits = self.network.apply(self.acting_params(inputs.state), inputs.batch.seen)
         log_probs = Categorical().log_probs(masked(logits, masks))
         return ((head - target) ** 2).mean(-1), -(jnp.exp(log_probs) * log_probs).sum(-1)
+
+    def acting_as(self, state: LearnerState, clone: Params) -> LearnerState:
+        sharpness = self._sharpness(state)
+        # The paper's schedule starts from the uniform policy, whatever the energy.
+        return super().acting_as(state, self.network.scale_output(clone, 1 / sharpness)) if sharpness else state
 
     def entropy_to_hold(self, inputs: ActorInputs) -> Array:
         """Returns `target_entropy`, or less where fewer actions are open."""
@@ -260,13 +248,15 @@ class DiscreteKLActor(KLActor):
 
     def acting_params(self, state: LearnerState) -> Params:
         """Returns f_k with 1 / τ_k folded into its last layer, so that it gives logits."""
+        return self.network.scale_output(state.actor.target_params, self._sharpness(state))
+
+    def _sharpness(self, state: LearnerState) -> Array:
         config = self.config
         if config.rounds:
             sharpness = self._value_unit * inverse_temperature(self._round(state), config.kl_weight, config.rounds)
         else:
             sharpness = 1 / state.alpha
-        sharpness = namespace(state.actor.updates).asarray(sharpness, "float32")
-        return self.network.scale_output(state.actor.target_params, sharpness)
+        return namespace(state.actor.updates).asarray(sharpness, "float32")
 
     def _round(self, state: LearnerState) -> Array:
         return state.actor.updates // self.config.round_length

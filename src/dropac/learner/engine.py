@@ -95,7 +95,7 @@ def sample_block(learner: Learner, replay: Replay, block: int, spent: Minibatch 
         rows,
         indices.noise,
         model_rows,
-        rarity=replay.rarity(chosen_at) if learner.layout.discrete and config.behaviour_weight else None,
+        rarity=replay.rarity(chosen_at) if learner.layout.discrete and config.behaviour_weight != 0 else None,
         masks=None if replay.closed is None else ~replay.closed[chosen_at],
         guide=None if replay.guides is None else replay.guides[chosen_at],
     )
@@ -150,7 +150,7 @@ class Engine(ABC):
 
     @abstractmethod
     def set_state(self, state: LearnerState) -> None:
-        """Replaces the state. It may be called only before the first block."""
+        """Replaces the state. No block may be unfinished, and in a population none may have started."""
 
     @abstractmethod
     def state(self) -> LearnerState:

@@ -136,6 +136,13 @@ class Learner:
         """Returns R̂ in the reward's units, from the reward model's target network."""
         return self.reward_model.predict(state.models["reward"].target_params, batch, stats)
 
+    def denoised_reward(self, state: LearnerState, batch: Batch, stats: RunningStats) -> Array:
+        """Returns r̃ = R̂ + η (r − R̂), written so that η = 1 gives exactly r. With no reward model, it is r."""
+        reward = batch.raw.reward
+        if "reward" not in state.models:
+            return reward
+        return reward - (1 - stats.eta) * (reward - self.predicted_reward(state, batch, stats))
+
 
 def _learning_rate_schedule(config: Config) -> optax.Schedule:
     if config.schedule is None:

@@ -84,6 +84,8 @@ class RunningStats(NamedTuple):
     """A reward that is further than this from the mean is wild, and the mean stands in for it."""
     departure: Array = 0.0
     """With a safe start: how far the actor may be from the controller (see `training.safe_start`)."""
+    action_spread: Array = 1.0
+    """How far a log's continuous actions lie from its clone's (see `runs.cloning`)."""
 
     def to_critic_units(self, reward: Array, discount: Array) -> Array:
         """Returns the reward whose returns are (Q − value_offset) / reward_scale. A termination forgoes the offset."""

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from dropac.errors import InputError
-from dropac.learner.actors import ActorInputs
+from dropac.learner.constraints import ActorInputs
 from dropac.learner.learner import Learner
 from dropac.learner.models import ModelInputs
 from dropac.learner.state import Batch, LearnerState, Minibatch, RunningStats
@@ -60,14 +60,11 @@ def target_terms(
 ) -> Terms:
     """Returns all that a critic target may read."""
     rows, distribution = batch.raw, learner.distribution
-    denoised = rows.reward
-    if "reward" in state.models:
-        # r̃ = R̂ + η (r − R̂), written so that η = 1 gives exactly r.
-        denoised = rows.reward - (1 - stats.eta) * (rows.reward - learner.predicted_reward(state, batch, stats))
+    denoised = learner.denoised_reward(state, batch, stats)
     head = learner.policy_head(state, batch.seen, batch.masks)
     next_head = learner.policy_head(state, batch.next_seen, batch.next_masks)
     # V̂(s′) = min Q_target(s′, a ~ π) − α log π(a|s′)
-    proposal = learner.actor.propose(next_head, noise[1])
+    proposal = learner.actor.propose(next_head, learner.actor.limited(noise[1], stats, batch))
     next_q = partial(learner.critic.min_q, state.critics.target_params, stats.value_stretch, batch.next_observation)
     bonus = state.alpha * proposal.entropy_bonus
     discount = learner.config.gamma * (1 - rows.terminated)
@@ -98,7 +95,8 @@ def update_actor(
     actor, batch = learner.actor, learner.encode(minibatch.rows, stats, minibatch.masks)
     # It reads the outputs before any stretch, so that the few states near a large reward do not drown the rest.
     q = partial(learner.critic.network.min_q, state.critics.params[: actor.n_actor_critics], batch.observation)
-    inputs = ActorInputs(state, batch, minibatch.noise[0], q, minibatch.rarity, minibatch.guide, stats.departure)
+    limits = minibatch.rarity, minibatch.guide, stats.departure, stats.action_spread
+    inputs = ActorInputs(state, batch, minibatch.noise[0], q, *limits)
     (loss, entropy), gradient = jax.value_and_grad(actor.loss, has_aux=True)(state.actor.params, inputs)
     rate = rate * learner.config.actor_lr_scale
     state = state._replace(actor=state.actor.apply_gradients(gradient, rate))

@@ -21,6 +21,7 @@ class Purpose(IntEnum):
     FITTED_BEHAVIOUR = 12
     BOOTSTRAP = 13
     HINDSIGHT = 14
+    CLONING = 15
 
 
 def stream(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

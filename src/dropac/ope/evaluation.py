@@ -11,29 +11,23 @@ from dropac.checks import Count, Whole, checked
 from dropac.data.logs.log import Log
 from dropac.data.logs.read import LogSource, read_log
 from dropac.errors import InputError
-from dropac.inference.policy import Policy
 from dropac.maths.intervals import Bootstrap
-from dropac.maths.streams import Purpose, derived_seed, stream
-from dropac.ope.behaviour import stated_fault
+from dropac.maths.streams import Purpose, stream
 from dropac.ope.candidates import Candidate, Policies, QFunction, candidates_of, lists_actions, on_unseen_episodes
 from dropac.ope.episodes import horizon, on_rows
-from dropac.ope.estimators import temporal_differences
-from dropac.ope.histories import with_history
 from dropac.ope.outcomes import OutcomeModel
 from dropac.ope.plot import check_output_path
 from dropac.ope.policies import PolicyLike, decide, is_sampled, remembered_schema
 from dropac.ope.regressors import CANDIDATES
 from dropac.ope.report import write_report
 from dropac.ope.results import Evaluation, Ranking
-from dropac.ope.scorer import Scored, Scorer, policy_weights
-from dropac.ope.values import FitOptions, Table, Values, q_model
+from dropac.ope.scorer import Scored, Scorer
+from dropac.ope.values import FitOptions
 from dropac.ope.weights import Weights
 from dropac.settings import Device
 
 _SAMPLED_GROUPS = 100
 """The bootstrap's groups of episodes, when a policy must be sampled many times on each of them."""
-_QUICK_UPDATES = 3000
-_QUICK_NETWORKS = 3
 
 
 @overload
@@ -143,27 +137,6 @@ def _score(
     left_out = log.n_episodes - unseen.n_episodes
     scorer = Scorer(unseen, left_out, gamma, bootstrap, options, assume_no_confounding, outcome_model)
     return scorer, list(map(scorer.score, candidates, decisions))
-
-
-def quick_value(log: Log, policy: Policy, gamma: float, options: FitOptions) -> float:
-    """Returns the deterministic policy's value by a few short fits, corrected for as long as logged weights last.
-
-    Training from a log scores its progress with this. It has no cross-fitting and no interval. The same seed gives
-    the same minibatches, so that two policies differ by less noise than either has.
-    """
-    decisions = decide(log, policy, False, stream(options.seed, Purpose.PREDICTION))
-    log = with_history(log, policy)
-    table = Table.of(log)
-    model = q_model(log, table, decisions, gamma, options._replace(updates=_QUICK_UPDATES))
-    seeds = [derived_seed(options.seed, Purpose.FITTED_Q, fit) for fit in range(1 if table else _QUICK_NETWORKS)]
-    episodes, rows = np.ones(log.n_episodes, bool), np.arange(len(log))
-    q, v = np.mean([model.fit(episodes, rows, stream(each, Purpose.FITTED_Q, 0)) for each in seeds], 0)
-    value = float(v[log.starts[:-1]].mean())
-    # No behaviour policy is fitted here, so a constant propensity that would need one to confirm it is distrusted.
-    if log.log_propensities is None or stated_fault(log, table, lambda: -np.inf):
-        return value
-    weights = policy_weights(log, decisions, log.log_propensities, gamma)
-    return value + float(weights.usable_shares @ temporal_differences(weights, Values(q, v, "given", np.zeros(1))))
 
 
 def logged_value(log: Log, gamma: float) -> float:

@@ -45,6 +45,8 @@ class Manifest:
     """Whether a run from a log has yet to go online."""
     one_step: bool = False
     """Whether it stopped by itself on a one-step log. It then has no checkpoint."""
+    until_done: bool = False
+    """Whether a run from a log chooses its own number of steps. `steps` is then the most, until it has."""
 
     @property
     def needs_checkpoint(self) -> bool:
@@ -70,6 +72,7 @@ class RunFolder:
         self.checkpoint = path / _CHECKPOINT
         self.policy = path / POLICY_FILE
         self.best = path / BEST_FILE
+        self.clone = path / "clone.safetensors"
         self.metrics = path / "metrics.jsonl"
         self.timing = path / "timing.jsonl"
         self.summary = path / "summary.json"

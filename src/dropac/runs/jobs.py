@@ -56,7 +56,7 @@ def finish(job: Job, report: Callable[[Record], bool]) -> Summary | None:
         if job.online and run.collector is None:
             _go_online(run, job.goal)
         run.train(job.goal, [_reporter(run, report)])
-        return None if run.steps < job.goal else run.finish(job.final_episodes, job.curve)
+        return None if run.steps < run.goal else run.finish(job.final_episodes, job.curve)
 
 
 def _go_online(run: Run, goal: int) -> None:

@@ -12,36 +12,12 @@ from dropac.data.logs.log import Log
 from dropac.data.logs.rows import replay_of
 from dropac.data.replay import Replay, RowLayout, require_memory
 from dropac.envs.noise import corrupted_rewards
-from dropac.inference.policy import Policy
 from dropac.inference.spaces import Spaces
 from dropac.learner.learner import Learner
 from dropac.maths.streams import Purpose, stream
 from dropac.ope.behaviour import training_propensities
-from dropac.ope.evaluation import logged_value, quick_value
 from dropac.ope.values import FitOptions
-
-
-class Validation(NamedTuple):
-    """Held-out episodes that score progress and choose the best policy."""
-
-    log: Log
-    fingerprints: Fingerprints
-
-    def score(self, policy: Policy) -> dict[str, Any]:
-        """Returns the policy's estimated value and the logging policy's.
-
-        Both are discounted as in training: on long episodes, a short undiscounted fit is too unsteady to choose by.
-        """
-        config = policy.config
-        value = quick_value(self.log, policy, config.gamma, FitOptions(config.seed, config.device))
-        return {"observed_mean": value, "logged_mean": logged_value(self.log, config.gamma)}
-
-    def to_tree(self) -> dict[str, Any]:
-        return {"log": self.log.to_tree(), "marks": self.fingerprints}
-
-    @classmethod
-    def from_tree(cls, tree: dict[str, Any]) -> "Validation":
-        return cls(Log.from_tree(tree["log"]), tree["marks"])
+from dropac.runs.progress import HeldOut
 
 
 class PreparedLog(NamedTuple):
@@ -51,7 +27,7 @@ class PreparedLog(NamedTuple):
     replay: Replay
     fingerprints: Fingerprints
     """The episodes in the buffer."""
-    validation: Validation | None
+    held_out: HeldOut | None
 
 
 def prepare_log(log: Log, config: Config, spaces: Spaces, target: Any, schedule: Any) -> PreparedLog:
@@ -64,10 +40,10 @@ def prepare_log(log: Log, config: Config, spaces: Spaces, target: Any, schedule:
     if config.noise is not None:
         observed = replace(observed, rewards=corrupted_rewards(log, config.noise, config.seed))
     replay = _replay(observed.select(trained_on), spaces, learner, config)
-    validation = None
+    held_out = None
     if len(scored_on):
-        validation = Validation(observed.select(scored_on), remember(log.select(scored_on), log))
-    return PreparedLog(learner, replay, remember(log.select(trained_on), log), validation)
+        held_out = HeldOut(observed.select(scored_on), remember(log.select(scored_on), log))
+    return PreparedLog(learner, replay, remember(log.select(trained_on), log), held_out)
 
 
 def split_episodes(log: Log, holdout: float) -> tuple[np.ndarray, np.ndarray]:

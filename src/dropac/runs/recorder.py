@@ -136,15 +136,18 @@ class Recorder:
             self.timing.append({"step": record["step"], "seconds": round(self._elapsed(), 3)})
 
     def keep_if_best(self, policy: Policy, score: Score) -> None:
-        """Saves the policy as `best` if no earlier one has a higher score of the same kind."""
+        """Saves the policy as `best` if no earlier one has a higher score of the same kind.
+
+        Estimates from a log come from different critics, and cannot be compared. There the newest policy is saved.
+        """
         scale = _scale_of(score, policy)
         best = self._best_score
         if best is not None and scale != best["scale"]:
             # The earlier best may still be the better policy: the two scores cannot tell.
             self.folder.set_aside(self.folder.best.name, self.folder.best.read_bytes())
-        elif best is not None and score["observed_mean"] <= best["value"]:
+        elif best is not None and "gain" not in score and score["observed_mean"] <= best["value"]:
             return
-        self._best_score = {"value": score["observed_mean"], "scale": scale}
+        self._best_score = {"value": score.get("observed_mean"), "scale": scale}
         replace(policy, training=policy.training | {"score": self._best_score}).save(self.folder.best)
 
     def checkpoint_due(self, step: int) -> bool:
@@ -197,8 +200,8 @@ class Recorder:
 
 def _scale_of(score: Score, policy: Policy) -> str:
     """Returns a name for what a score measures. Only scores with the same name can be compared."""
-    if "logged_mean" in score:
-        return "log"
+    if "gain" in score:
+        return "gain on a log"
     if "mean" not in score:
         return f"training in {policy.env_id}"
     limit = policy.config.eval_time_limit

@@ -29,9 +29,11 @@ from dropac.training.sources import Collector
 
 if TYPE_CHECKING:
     from dropac.data.logs.log import Log
-    from dropac.runs.offline import Validation
+    from dropac.runs.progress import Progress
 
 FINAL_EPISODES = 10
+MOST_UPDATES = 100_000
+"""A run that chooses its own number of steps stops here at the latest."""
 
 
 class Run:
@@ -40,19 +42,18 @@ class Run:
     Make one with `online`, `from_log` or `resume`. Then call `train` and `finish`, as often as needed.
     """
 
-    def __init__(
-        self, loop: Loop, envs: Environments, objects: UserObjects, validation: "Validation | None" = None
-    ) -> None:
+    def __init__(self, loop: Loop, envs: Environments, objects: UserObjects) -> None:
         if loop.config.tensorboard:
             require_tensorboard()
         self.loop = loop
         self.config = loop.config
         self.envs = envs
         self.objects = objects
-        self.validation = validation
-        """Held-out episodes, while the run learns from a log."""
+        self.progress: Progress | None = None
+        """While the run learns from a log."""
         self.recorder: Recorder | None = None
         self.goal = 0
+        self.until_done = False
         self.from_policy = False
         self._evaluations_at_finish: int | None = None
 
@@ -78,7 +79,9 @@ class Run:
     def from_log(cls, options: Options, objects: UserObjects, log: "Log", start: Policy | None = None) -> "Run":
         """Starts a run on a log. An environment gives the evaluations, and the spaces unless `start` does."""
         from dropac.data.logs.rows import for_policy, spaces_of
+        from dropac.runs.cloning import fit_clone
         from dropac.runs.offline import prepare_log
+        from dropac.runs.progress import Progress
 
         config = Config.from_options(options, log.discrete, from_log=True)
         envs = Environments(config, objects.env, objects.eval_env)
@@ -90,10 +93,15 @@ class Run:
             log = for_policy(log, spaces) if start else log
             prepared = prepare_log(log, config, spaces, objects.target, objects.schedule)
             loop = Loop(prepared.learner, spaces, prepared.replay, id_of(objects.env), objects.engine)
-            run = cls(loop, envs, objects, prepared.validation)
+            run = cls(loop, envs, objects)
             if start:
                 run._start_from(start)
             loop.start_from_log(prepared.fingerprints)
+            clone = fit_clone(loop.learner, loop.replay, loop.stats.encoder)
+            run.progress = Progress(clone, prepared.held_out)
+            loop.statistics.action_spread = clone.spread
+            if start is None:
+                loop.act_as(clone.params)
         return run
 
     @classmethod
@@ -110,6 +118,7 @@ class Run:
                 run = cls.online(config.values() | {"given": config.given}, objects)
                 run.recorder = Recorder(folder, config, 0)
         run.goal = manifest.steps
+        run.until_done = manifest.until_done
         run.from_policy = manifest.from_policy
         if manifest.warmup_policy and not objects.warmup_policy and run.loop.warming_up:
             run.close()
@@ -124,11 +133,11 @@ class Run:
         loop = checkpoint.loop(config, objects.target, objects.schedule, objects.engine)
         run = cls(loop, Environments(config, objects.env, objects.eval_env), objects)
         run.recorder = Recorder(folder, config, run.steps, checkpoint.recorder)
-        if checkpoint.validation is not None:
-            from dropac.runs.offline import Validation
+        if checkpoint.collector is None:
+            from dropac.runs.progress import Progress
 
-            run.validation = Validation.from_tree(checkpoint.validation)
-        if checkpoint.collector is not None:
+            run.progress = Progress.from_tree(checkpoint.validation or {}, loop)
+        else:
             with run.envs.closed_on_error():
                 run._restore_collector(checkpoint.collector)
         return run
@@ -153,6 +162,7 @@ class Run:
             from_log=bool(self.loop.seen),
             from_policy=self.from_policy,
             offline=self.collector is None,
+            until_done=self.until_done,
         )
 
     def record_into(self, out: Path, goal: int = 0) -> None:
@@ -174,7 +184,8 @@ class Run:
         self.close()
         self.envs = envs
         self.objects = self.objects._replace(env=env)
-        self.validation = None
+        self.progress = None
+        self.until_done = False
         self._start_collecting()
         self._save_now()
 
@@ -183,11 +194,17 @@ class Run:
         self.loop.replace_replay(replay)
         self._save_now()
 
+    def plan_until_done(self) -> None:
+        """Lets a run from a log choose its own number of steps, when `train` is next given its `goal`."""
+        self.goal = self.steps + MOST_UPDATES
+        self.until_done = True
+
     def train(self, goal: int, watchers: Sequence[Watcher] = (), watched: bool = False) -> None:
         """Trains until step `goal`, a watcher's False, a signal or an exception. Whichever it is, the run is saved.
 
         `watched` says that the user sees the records, so that a log's held-out episodes are worth scoring.
         """
+        self.until_done &= goal == self.goal
         self.goal = goal
         first_update = self.loop.updates()
         with deferred_signals() as signals, self.envs.closed_on_error(), self._recording() as record:
@@ -195,7 +212,7 @@ class Run:
             self.loop.engine.compile(self.loop.stats, self.loop.replay)
             scorer = self._scorer(watched)
             with self._environments_in_use():
-                while (self.steps < goal or self.loop.evaluation_due) and not signals:
+                while (self.steps < self.goal or self.loop.evaluation_due) and not signals:
                     if not self._step(scorer, watchers, record):
                         break
             self._save()
@@ -303,13 +320,20 @@ class Run:
         """Takes one step, or makes the evaluation that is due. Returns False if a watcher says to stop."""
         records: list[Record] = []
         try:
-            records = self.loop.evaluate(scorer) if self.loop.evaluation_due else self.loop.advance()
+            records = self.loop.evaluate(scorer) if self.loop.evaluation_due else self._advance()
             answers = [watcher(records) for watcher in watchers]
         except BaseException as error:
             self._save_after(error, records, record)
             raise
         record(records)
         return False not in answers
+
+    def _advance(self) -> list[Record]:
+        records, progress = self.loop.advance(), self.progress
+        if self.until_done and progress and (self.steps >= self.goal or progress.has_settled(self.loop)):
+            self.goal = self.steps
+            progress.conclude(self.loop)
+        return records
 
     def _save_after(self, error: BaseException, records: list[Record], record: Watcher) -> None:
         """Saves what came before an error. The outcome becomes a note on the error, so that it never hides it."""
@@ -336,7 +360,7 @@ class Run:
                 "manifest": self.manifest().to_tree(),
                 "loop": self.loop.to_tree(),
                 "collector": self.loop.source.to_tree(),
-                "validation": self.validation and self.validation.to_tree(),
+                "validation": self.progress and self.progress.to_tree(),
             }
             self.recorder.save(tree, policy)
 
@@ -349,16 +373,20 @@ class Run:
         # Opened here so that an error in it shows now, and again for each score so that none depends on the last.
         with self.envs.for_evaluation(self.loop.spaces) as stepper:
             if stepper is None or not self.config.eval_episodes:
-                return self.validation.score if self.validation else None
+                return self._log_scorer()
         seed, episodes = self.config.seed, self.config.eval_episodes
         return lambda policy: self.envs.evaluate(policy, episodes, derived_seed(seed, Purpose.EVALUATION, policy.steps))
+
+    def _log_scorer(self) -> Scorer | None:
+        progress = self.progress
+        return None if progress is None else lambda _: progress.score(self.loop)
 
     def _final_score_is_due(self, was_scored: bool) -> bool:
         """It is due after a periodic evaluation, and once after a run that had one is resumed.
 
         So a loop of short `learn` calls plays few episodes, and a program that never evaluates plays none.
         """
-        if self._evaluations_at_finish is None and was_scored:
+        if self.until_done or (self._evaluations_at_finish is None and was_scored):
             return True
         return self.loop.state.evaluations > (self._evaluations_at_finish or 0)
 
@@ -367,17 +395,26 @@ class Run:
         seed = derived_seed(self.config.seed, Purpose.EVALUATION)
         score = played = self.envs.evaluate(self.loop.policy(), episodes, seed)
         if played is None or not self.config.eval_episodes:
-            score = self.loop.score(self.validation.score if self.validation else None)
+            score = self.loop.score(self._log_scorer())
         has_competed = any(record["step"] == self.steps for record in recorder.folder.records("eval"))
-        if score is not None and not has_competed:
+        if score is not None and (not has_competed or self.until_done):
             self._keep_if_best(recorder, score)
-        return played or (score if self.validation else None) or {}
+        if self.progress is None:
+            return played or {}
+        clone = self.progress.cloned_policy(self.loop)
+        clone.save(recorder.folder.clone)
+        if played is None:
+            return score or {}
+        cloned = self.envs.evaluate(clone, episodes, seed)
+        assert cloned is not None
+        if self.config.eval_episodes:
+            recorder.keep_if_best(clone, cloned)
+        return played | {"clone_mean": cloned["mean"]}
 
     def _keep_if_best(self, recorder: Recorder, score: Score) -> None:
         policy = self.loop.policy()
-        if self.validation and "logged_mean" in score:
-            # `ope` must leave out the episodes that a policy was selected on.
-            policy = replace(policy, seen=[*policy.seen, self.validation.fingerprints])
+        if self.progress and "beats_clone" in score:
+            policy = self.progress.chosen(policy if score["beats_clone"] else self.progress.cloned_policy(self.loop))
         recorder.keep_if_best(policy, score)
 
     def _warn_if_nothing_was_learned(self, first_update: int) -> None:

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 Summary = dict[str, Any]
 """The contents of `summary.json`."""
 
-_SCORE_FIELDS = ("mean", "interval", "returns", "observed_mean", "observed_returns", "lengths", "logged_mean")
+_SCORE_FIELDS = (
+    *("mean", "interval", "returns", "observed_mean", "observed_returns", "lengths", "clone_mean"),
+    *("logged_mean", "gain", "gain_interval", "beats_clone"),
+)
 _CURVE_POINTS = 60
 _SIGNATURE = "dropac learning curve"
 _DOTS = {"marker": "o", "markersize": 4}
@@ -107,14 +110,16 @@ def _draw_seed(axes: "Axes", folder: RunFolder, labelled: bool) -> None:
 
     episodes = folder.records("episode")
     scores = _scores(folder)
-    estimates = [score for score in scores if "logged_mean" in score]
+    estimates = [score for score in scores if "gain" in score]
     noisy = any(episode["clean_return"] != episode["observed_return"] for episode in episodes)
     if noisy:
         draw(episodes, "observed_return", "training, observed", color="0.7", linewidth=1)
     draw(episodes, "clean_return", "training, clean" if noisy else "training", color="C0")
     draw([score for score in scores if "mean" in score], "mean", "evaluation", color="C1", **_DOTS)
-    draw(estimates, "observed_mean", "discounted, estimated on held-out episodes", color="C2", **_DOTS)
-    draw(estimates, "logged_mean", "logging policy", color="0.5", linestyle="--", marker="_")
+    draw(estimates, "gain", "gain over the clone, as the critics see it: not a measured return", color="C2", **_DOTS)
+    baseline = 0.0 if estimates else scores[-1].get("clone_mean") if scores else None
+    if baseline is not None:
+        axes.axhline(baseline, color="0.5", linestyle="--", label="a clone of the log" if labelled else None)
 
 
 def _scores(folder: RunFolder) -> list["Record"]:

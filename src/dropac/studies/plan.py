@@ -205,21 +205,13 @@ def _experiment(study: Study, combination: Combination, tasks: Tasks) -> _Experi
         if task is None:
             raise InputError("It has neither an environment nor a log. Give env or data.")
         discrete = task.layout.discrete
-        unused = {name: options.pop(name) for name in _unused_options(options, discrete, from_log)}
+        unused = {name: options.pop(name) for name in Config.unused_options(options, discrete, from_log)}
         config = Config.from_options(options, discrete, from_log, 1 if from_log else task.layout.actions)
         manifest = Manifest(
             config, resolved_id(env), study.steps, resolved_id(eval_env), from_log=from_log, offline=from_log
         )
         _require_trainable(manifest, task, tasks)
     return _Experiment(combination, manifest, task, unused)
-
-
-def _unused_options(options: dict[str, Any], discrete: bool, from_log: bool) -> list[str]:
-    if not from_log:
-        return Config.unused_options(options, discrete)
-    usual = Config.from_options({}, discrete, from_log)
-    config = Config.from_options({"algo": usual.algo} | options, None, from_log)
-    return [name for name in config.not_applicable(discrete, from_log) if name in options]
 
 
 @contextmanager

@@ -128,7 +128,7 @@ class Loop:
 
     def start_from_log(self, fingerprints: Any) -> None:
         """Takes the running statistics from the log in the buffer, whose episodes have these fingerprints."""
-        self.seen = [*self.seen, fingerprints]
+        self.remember(fingerprints)
         layout, count = self.learner.layout, len(self.replay.rows)
         if layout.history:
             for places in np.array_split(np.arange(count), math.ceil(count / _ROWS_TO_STACK)):
@@ -136,6 +136,11 @@ class Loop:
         else:
             self.statistics.observe(layout.unpack(self.replay.rows))
         self.stats = self.statistics.current()
+
+    def remember(self, fingerprints: Any) -> None:
+        """Notes logged episodes that the policy has been trained or chosen on."""
+        self.seen = [*self.seen, fingerprints]
+        self._policy = None
 
     def start_from_policy(self, policy: Policy) -> None:
         """Takes over a saved policy's networks, optimisers and statistics. Its actor acts from the start."""
@@ -146,6 +151,14 @@ class Loop:
         self.seen = policy.seen
         self._was_masked = policy.masked
         self.state.actor, self.state.reward_model = self._acting_networks(self._finished)
+
+    def act_as(self, clone: Params) -> None:
+        """Replaces the actor with a log's clone."""
+        self._finish_blocks()
+        self._finished = self.learner.actor.acting_as(self.engine.state(), clone)
+        self.engine.set_state(self._finished)
+        self.state.actor, self.state.reward_model = self._acting_networks(self._finished)
+        self._policy = None
 
     def collect_with(self, collector: Collector, env_id: str | None) -> None:
         """Learns from these environments from now on. The buffer keeps the rows that it has."""

@@ -47,6 +47,7 @@ class Statistics:
         """The latest limit from `noise_between_neighbours`."""
         self.model_has_signal = False
         """Whether the reward model has shown that it tells steps apart, or a termination has made its mean matter."""
+        self.action_spread = 1.0
 
     def observe(self, rows: Rows) -> tuple[list[Outlier], Outlier | None]:
         """Takes in new rows. Returns the wild readings and the wild reward that it has left out."""
@@ -96,6 +97,7 @@ class Statistics:
             value_offset=np.float32(self.value_offset),
             value_stretch=np.float32(config.reward_unit / _LINEAR_VALUES if stretches else 0),
             reward_limit=np.float32(self.sizes.limit),
+            action_spread=np.float32(self.action_spread),
         )
 
     def to_tree(self) -> dict[str, Any]:
@@ -110,6 +112,7 @@ class Statistics:
             "most_noise": np.array(self.most_noise),
             "model_has_signal": self.model_has_signal,
             "scored": self.scored,
+            "action_spread": self.action_spread,
         }
 
     def restore(self, tree: dict[str, Any]) -> None:
@@ -118,6 +121,7 @@ class Statistics:
         self.last_rewards = tree["last_rewards"] and Moments(*tree["last_rewards"])
         self.value_offset = tree["value_offset"]
         self.scored = tree["scored"]
+        self.action_spread = tree.get("action_spread", 1.0)
         self.usual_rewards = Moments(*tree.get("usual_rewards", self.rewards))
         if "sizes" in tree:
             self.readings = ReadingFilter(**tree["readings"])

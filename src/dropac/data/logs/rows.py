@@ -113,11 +113,10 @@ def replay_of(
         )
     actions = spaces.actions
     if isinstance(actions, Choices):
-        assert logging_policy is not None
         indices = actions.indices(np.array(log.schema.action_labels))
         order = np.full(actions.size, -1)
         order[indices] = np.arange(len(indices))
-        logging_policy = logging_policy.reordered(order)
+        logging_policy = logging_policy and logging_policy.reordered(order)
         action, log_mu, constraint = indices[log.actions, None], log_propensities, 1.0
     else:
         unit = actions.to_unit(log.actions.reshape(-1, *actions.shape))

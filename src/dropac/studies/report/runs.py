@@ -21,7 +21,7 @@ from dropac.studies.logs import recorded_name
 from dropac.studies.report import monitors
 
 UNNAMED = "Unnamed environment"
-ESTIMATES = {"observed_mean": "Policy", "logged_mean": "Logging policy", "clone_mean": "Clone"}
+ESTIMATES = {"observed_mean": "Policy", "logged_mean": "Logging policy"}
 
 
 class NoiseSetting(NamedTuple):

@@ -289,9 +289,9 @@ def _held_out_estimates(results: Results) -> Section:
         for group, run in runs
     ]
     words = (
-        "These runs had no environment. Each figure is a rough discounted value on the log's held-out episodes. It has "
-        "no interval and can rank policies wrongly, so it is no score. To compare the policies, give their folders to "
-        "dropac ope."
+        "These runs had no environment. Each figure is a rough discounted value on the log's held-out episodes. The "
+        "policy's comes from its own critics, which may overrate it, so it is no score. To compare the policies, give "
+        "their folders to dropac ope."
     )
     table = Table("estimates", ("Log", "Noise", "Method", "Seed", *map(ESTIMATES.__getitem__, names)), rows)
     return Section("Estimates from the log", [words, table] if rows else [])

@@ -1,0 +1,69 @@
+"""Behaviour cloning: the actor that copies a log. Learning from the log starts there, and has to beat it."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from dropac.data.replay import Replay
+from dropac.inference.encoder import Encoder
+from dropac.inference.network import Affine, Params, plain_affine
+from dropac.inference.policy import masked
+from dropac.learner.critics import trained_affine
+from dropac.learner.learner import Learner
+from dropac.maths.arrays import Array, namespace
+from dropac.maths.distributions import Categorical
+from dropac.maths.streams import Purpose, stream
+from dropac.ope.networks import BATCH, BLOCK, Model, Objective, train
+
+_PASSES = 50
+_BLOCK_RANGE = (10, 300)
+_MEASURED_ROWS = 8192
+_SMALLEST_SPREAD = 1e-3
+
+
+class Clone(NamedTuple):
+    params: Params
+    """The actor's network. For discrete actions it gives logits."""
+    spread: float
+    """The root mean square of the logged actions less its own, in the unit box."""
+
+
+class _Examples(NamedTuple):
+    values: Array
+    actions: Array
+    masks: Array | None
+
+
+def fit_clone(learner: Learner, replay: Replay, encoder: Encoder) -> Clone:
+    """Returns the clone of the log that is the buffer's first stream."""
+    config, layout = learner.config, learner.layout.sampled
+
+    def examples(places: np.ndarray) -> _Examples:
+        packed, chosen_at = learner.gather(replay, places)
+        rows = layout.unpack(packed)
+        actions = learner.distribution.to_unit(layout.latent(rows.action))
+        masks = None if replay.closed is None else ~replay.closed[chosen_at, 0]
+        return _Examples(rows.seen if layout.delayed else rows.observation, actions, masks)
+
+    rng, places = stream(config.seed, Purpose.CLONING), np.arange(replay.sizes[0])
+    model = Model(learner.actor.network, encoder)
+    objective = Objective(model, _cross_entropy if layout.discrete else _squared_error, examples, config.device)
+    blocks = int(np.clip(_PASSES * len(places) / (BATCH * BLOCK), *_BLOCK_RANGE))
+    params = train(learner.actor.init(rng), objective, places, rng, blocks)
+    if layout.discrete:
+        return Clone(params, 1.0)
+    error = _squared_error(model, params, params, examples(rng.choice(places, _MEASURED_ROWS)), plain_affine)
+    spread = max(math.sqrt(error), _SMALLEST_SPREAD)
+    return Clone(learner.actor.with_noise(params, spread), spread)
+
+
+def _squared_error(model: Model, params: Params, _: Params, batch: _Examples, affine: Affine = trained_affine) -> Array:
+    head = model.mlp.apply(params, model.encoder(batch.values), affine)
+    return ((namespace(head).tanh(head[:, : batch.actions.shape[1]]) - batch.actions) ** 2).mean()
+
+
+def _cross_entropy(model: Model, params: Params, _: Params, batch: _Examples) -> Array:
+    logits = masked(model.mlp.apply(params, model.encoder(batch.values), trained_affine), batch.masks)
+    return -jnp.sum(Categorical().log_probs(logits) * batch.actions, -1).mean()

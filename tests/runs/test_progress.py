@@ -1,0 +1,94 @@
+"""A run from a log: its clone, the constraint's own strength, and stopping by itself."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from probes import SMALL, TINY_FLAGS, same_weights
+
+import dropac
+from dropac.runs import progress
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*propensit")
+
+
+@pytest.fixture(autouse=True)
+def frequent_checks(monkeypatch):
+    monkeypatch.setattr(progress, "_CHECK_EVERY", 64)
+
+
+def valve_log(spread, worth=1.0, episodes=300):
+    """Episodes of ten steps. The controller opens a valve by 0.4 x, with noise of `spread(x)`, and more would pay."""
+    rng, rows = np.random.default_rng(0), 10 * episodes
+    x = rng.uniform(-1, 1, rows)
+    opening = 0.4 * x + spread(x) * rng.uniform(-1, 1, rows)
+    table = {"obs_x": x, "action_0": opening, "reward": worth * opening + x + 0.01 * rng.normal(size=rows)}
+    log = dropac.read_log(table | {"terminated": np.arange(rows) % 10 == 9})
+    return replace(log, action_bounds=(-np.ones(1), np.ones(1)))
+
+
+def opening_at(policy, x):
+    return policy.predict([x])[0].item()
+
+
+@pytest.mark.parametrize("name", ["SAC", "TD3", "EnergyAC"])
+def test_learning_starts_as_the_clone(name):
+    agent = getattr(dropac, name).from_log(valve_log(lambda x: 0.1), seed=0, **SMALL)
+    assert [opening_at(agent, x) for x in (-0.8, 0.8)] == pytest.approx([-0.32, 0.32], abs=0.03)
+
+
+def test_a_discrete_clone_takes_the_commonest_action():
+    x = np.random.default_rng(0).uniform(-1, 1, 2000)
+    table = {"obs_x": x, "action": np.where(x > 0, "up", "down"), "reward": x, "terminated": np.arange(2000) % 10 == 9}
+    agent = dropac.EnergyAC.from_log(table, seed=0, **SMALL)
+    for policy in (agent.policy, agent.learn(500).policy):
+        assert policy.predict([[-0.5], [0.5]])[0].tolist() == ["down", "up"]
+
+
+@pytest.mark.parametrize("name", ["SAC", "TD3"])
+def test_the_policy_moves_only_as_far_as_the_log_varies_in_that_state(name):
+    log = valve_log(lambda x: np.where(x > 0, 0.3, 0.0))
+    agent = getattr(dropac, name).from_log(log, gamma=0.5, seed=0, **SMALL).learn(2000)
+    assert opening_at(agent, -0.5) == pytest.approx(-0.2, abs=0.03)
+    assert 0.2 + 0.07 < opening_at(agent, 0.5) < 0.2 + 0.3
+
+
+def test_it_stops_by_itself_and_resumes_to_the_same_end(tmp_path):
+    log, options = valve_log(lambda x: 0.3), SMALL | {"gamma": 0.5, "seed": 0}
+    whole = dropac.TD3.from_log(log, out=tmp_path / "whole", **options).learn()
+    summary = json.loads((tmp_path / "whole/seed-0/summary.json").read_text())
+    assert whole.num_timesteps < 5000 and summary["beats_clone"]
+    departure = np.mean([opening_at(whole, x) - 0.4 * x for x in np.linspace(-1, 1, 21)])
+    assert summary["gain"] == pytest.approx(2 * departure, rel=0.3)
+
+    dropac.TD3.from_log(log, out=tmp_path / "parts", log_every=500, **options).learn(callback=lambda record: False)
+    resumed = dropac.resume(tmp_path / "parts")
+    assert 0 < resumed.num_timesteps < whole.num_timesteps
+    assert resumed.learn().num_timesteps == whole.num_timesteps and same_weights(whole, resumed)
+    assert whole.learn(64).num_timesteps == resumed.num_timesteps + 64
+
+
+def test_the_clone_is_kept_where_the_critics_prefer_what_the_held_out_episodes_do_not(cli):
+    from dropac.runs.offline import split_episodes
+
+    log, opposite = (valve_log(lambda x: 0.3, worth) for worth in (1, -1))
+    is_judged = np.isin(np.arange(len(log)) // 10, split_episodes(log, 0.2)[1])
+    dropac.write_log(replace(log, rewards=np.where(is_judged, opposite.rewards, log.rewards)), "log.parquet")
+    assert "no gain over a clone" in cli(f"train --data log.parquet --gamma 0.5 --steps 2000 --out run {TINY_FLAGS}")
+    last, best, clone = (dropac.load(f"run/seed-0/{name}.safetensors") for name in ("policy", "best", "clone"))
+    assert opening_at(best, 0) == opening_at(clone, 0) < opening_at(last, 0) - 0.05
+    summary = json.loads(Path("run/seed-0/summary.json").read_text())
+    assert summary["gain"] < 0 and summary["observed_mean"] == summary["logged_mean"]
+
+    agent = dropac.SAC.from_log("log.parquet", gamma=0.5, seed=0, **SMALL)
+    assert opening_at(agent, 0) == opening_at(agent.learn(), 0)
+
+
+def test_with_an_environment_the_clone_is_scored_there(cli):
+    cli("collect uniform --env Pendulum-v1 --episodes 3 --out log.csv")
+    result = json.loads(cli(f"train --data log.csv --env Pendulum-v1 --steps 64 --out run --json {TINY_FLAGS}"))
+    played = json.loads(cli("evaluate run/seed-0/clone.safetensors --episodes 10 --json"))
+    assert result["runs"][0]["clone_mean"] == pytest.approx(played["mean"], rel=0.3)
+    assert "gain" not in result["runs"][0]
