@@ -35,10 +35,10 @@ _QUICK_VALUES = {"tau": 0.06, "policy_delay": 4}
 # By (discrete, from a log). For discrete actions, the lower of two critics is so pessimistic that the policy learns to
 # stall. Rewards are not smooth across discrete actions, so the reward model's decay would blur their differences.
 _BY_DATA: dict[tuple[bool, bool], dict[str, Any]] = {
-    (False, False): {},
-    (False, True): {"behaviour_weight": None, "recency": 1.0, "average_actor": True},
-    (True, False): {"n_critics": 1, "learning_rate": 5e-4, "reward_decay": 0.0},
-    (True, True): {"n_critics": 1, "behaviour_weight": None, "reward_decay": 0.0},
+    (False, False): {"behaviour_weight": 0.0},
+    (False, True): {"recency": 1.0, "average_actor": True},
+    (True, False): {"behaviour_weight": 0.0, "n_critics": 1, "learning_rate": 5e-4, "reward_decay": 0.0},
+    (True, True): {"n_critics": 1, "reward_decay": 0.0},
 }
 _TEXTBOOK = {
     "target": "td",

@@ -296,7 +296,7 @@ class Offline:
     """Learning from a log."""
 
     behaviour_weight: NonNegative | None = _setting(
-        0.0,
+        None,
         "A fixed weight that holds the policy to the logged actions. Unless set, the log decides how firmly.",
         "static",
         only=[_FROM_LOG],

@@ -82,8 +82,31 @@ def test_the_clone_is_kept_where_the_critics_prefer_what_the_held_out_episodes_d
     summary = json.loads(Path("run/seed-0/summary.json").read_text())
     assert summary["gain"] < 0 and summary["observed_mean"] == summary["logged_mean"]
 
-    agent = dropac.SAC.from_log("log.parquet", gamma=0.5, seed=0, **SMALL)
-    assert opening_at(agent, 0) == opening_at(agent.learn(), 0)
+    agent = dropac.SAC.from_log("log.parquet", gamma=0.5, seed=0, out="stopped", **SMALL)
+    with pytest.warns(UserWarning, match="now that clone"):
+        assert opening_at(agent, 0) == opening_at(agent.learn(), 0)
+    for _ in range(2):
+        summary = json.loads(Path("stopped/seed-0/summary.json").read_text())
+        assert summary["stopped_by_itself"] and summary["gain_interval"][1] < 0
+        cli("resume stopped")
+
+
+def test_a_few_training_rows_never_favour_the_policy(cli):
+    dropac.write_log(valve_log(lambda x: 0.3, episodes=6), "log.csv")
+    assert "No episode was held out" in cli(f"train --data log.csv --gamma 0.5 --steps 1000 --out run {TINY_FLAGS}")
+    summary = json.loads(Path("run/seed-0/summary.json").read_text())
+    assert summary["gain_interval"][0] > 0 and not summary["beats_clone"]
+
+
+def test_a_controller_with_a_memory_is_noticed(recwarn):
+    log = valve_log(lambda x: 0.3)
+    dropac.TD3.from_log(log, **SMALL)
+    integral = np.repeat(np.random.default_rng(1).uniform(-0.4, 0.4, log.n_episodes), 10)
+    log = replace(log, actions=0.4 * log.values + integral[:, None])
+    dropac.TD3.from_log(log, history=2, **SMALL)
+    assert not [each for each in recwarn if "integral" in str(each.message)]
+    with pytest.warns(UserWarning, match="integral"):
+        dropac.TD3.from_log(log, **SMALL)
 
 
 def test_with_an_environment_the_clone_is_scored_there(cli):

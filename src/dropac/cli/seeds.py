@@ -236,14 +236,18 @@ def _in_words(result: dict[str, Any]) -> list[str | None]:
 def _returns_in_words(run: Summary) -> str | None:
     if "clone_mean" in run:
         return f"Score: {number(run['mean'])}. A clone of the log scores {number(run['clone_mean'])}."
-    if run.get("beats_clone"):
-        return (
-            "The held-out episodes favour it over a clone of the log. By how much, only a trial or dropac ope can say."
-        )
     if "beats_clone" in run:
-        return "The held-out episodes show no gain over a clone of the log, so best.safetensors is that clone."
+        return _evidence_in_words(run)
     clean, observed = run["clean_return"], run["observed_return"]
     if clean is None:
         return None
     both = number(clean) if clean == observed else f"{number(clean)} clean, {number(observed)} observed"
     return f"Training return in the last fifth: {both}. {outcomes_in_words(run, 'training_')}"
+
+
+def _evidence_in_words(run: Summary) -> str:
+    stopped = "It stopped by itself. " if run.get("stopped_by_itself") else ""
+    judges = "The held-out episodes" if "logged_mean" in run else "No episode was held out. The training rows"
+    if run["beats_clone"]:
+        return f"{stopped}{judges} favour it over a clone of the log, as its critics see them. Only a trial is proof."
+    return f"{stopped}{judges} show no gain over a clone of the log, so best.safetensors is that clone."

@@ -1,6 +1,7 @@
 """Behaviour cloning: the actor that copies a log. Learning from the log starts there, and has to beat it."""
 
 import math
+import warnings
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -21,6 +22,10 @@ _PASSES = 50
 _BLOCK_RANGE = (10, 300)
 _MEASURED_ROWS = 8192
 _SMALLEST_SPREAD = 1e-3
+_LASTING = 0.7
+"""Above this correlation from one step to the next, the clone's errors are not exploration noise."""
+_LARGE_SHARE = 0.1
+"""Of the actions' variance. Smaller errors that last are only the network's misfit."""
 
 
 class Clone(NamedTuple):
@@ -54,16 +59,38 @@ def fit_clone(learner: Learner, replay: Replay, encoder: Encoder) -> Clone:
     params = train(learner.actor.init(rng), objective, places, rng, blocks)
     if layout.discrete:
         return Clone(params, 1.0)
-    error = _squared_error(model, params, params, examples(rng.choice(places, _MEASURED_ROWS)), plain_affine)
-    spread = max(math.sqrt(error), _SMALLEST_SPREAD)
+    errors = _errors(model, params, examples(rng.choice(places, _MEASURED_ROWS)))
+    spread = max(math.sqrt((errors**2).mean()), _SMALLEST_SPREAD)
+    first = examples(places[:_MEASURED_ROWS])
+    continues = learner.layout.unpack(replay.rows[: len(first.actions)]).continues
+    _warn_of_hidden_inputs(_errors(model, params, first), first.actions, continues > 0)
     return Clone(learner.actor.with_noise(params, spread), spread)
 
 
-def _squared_error(model: Model, params: Params, _: Params, batch: _Examples, affine: Affine = trained_affine) -> Array:
+def _errors(model: Model, params: Params, batch: _Examples, affine: Affine = plain_affine) -> Array:
     head = model.mlp.apply(params, model.encoder(batch.values), affine)
-    return ((namespace(head).tanh(head[:, : batch.actions.shape[1]]) - batch.actions) ** 2).mean()
+    return namespace(head).tanh(head[:, : batch.actions.shape[1]]) - batch.actions
+
+
+def _squared_error(model: Model, params: Params, _: Params, batch: _Examples) -> Array:
+    return (_errors(model, params, batch, trained_affine) ** 2).mean()
 
 
 def _cross_entropy(model: Model, params: Params, _: Params, batch: _Examples) -> Array:
     logits = masked(model.mlp.apply(params, model.encoder(batch.values), trained_affine), batch.masks)
     return -jnp.sum(Categorical().log_probs(logits) * batch.actions, -1).mean()
+
+
+def _warn_of_hidden_inputs(errors: np.ndarray, actions: np.ndarray, continues: np.ndarray) -> None:
+    """Large errors that last from step to step show that the controller acted on something that the clone lacks."""
+    if not continues[:-1].any():
+        return
+    lasting = (errors[:-1] * errors[1:])[continues[:-1]].mean(0)
+    least = np.maximum(_LASTING * (errors**2).mean(0), _LARGE_SHARE * actions.var(0) + _SMALLEST_SPREAD)
+    if (lasting > least).any():
+        warnings.warn(
+            "The logged actions follow something that the policy cannot see, such as a PI controller's integral or a "
+            "set point. The clone and the policy may then be far worse than that controller. Add the missing columns "
+            "to --obs, or give a longer --history, such as 2 (in Python, history=2).",
+            stacklevel=6,
+        )

@@ -29,6 +29,8 @@ _SETTLED = 0.1
 """The value has settled if the last two quarters of its checks differ by less than this share of its whole range."""
 _CHECKED_ROWS = 2000
 _SCORED_ROWS = 20_000
+_FEWEST_TRAINING_ROWS = 1000
+"""The critics fit fewer rows so closely that those rows cannot judge them."""
 _STRETCHES = 40
 """Rows that follow each other err together, so an interval is over this many stretches of them."""
 _LARGEST_RATIO = 20.0
@@ -49,10 +51,14 @@ class Progress:
     held_out: HeldOut | None
     values: list[float] = field(default_factory=list)
     """The policy's mean Q at each check so far."""
+    conclusion: Score | None = None
+    """The trained policy's score at the step where the run stopped by itself, which may have replaced that policy."""
     _replay: Replay | None = None
 
     def score(self, loop: Loop) -> Score:
         """Returns the critics' estimate of the policy's gain over the clone, in discounted return, and its interval."""
+        if self.conclusion and self.conclusion["score_step"] == loop.state.steps:
+            return self.conclusion
         gains = self._gains(loop)
         means = np.array([part.mean() for part in np.array_split(gains, min(_STRETCHES, len(gains)))])
         gain, interval, beats_clone = float(means.mean()), None, False
@@ -62,7 +68,7 @@ class Progress:
             interval, beats_clone = (gain - reach, gain + reach), gain > standard_error
         score = {"gain": gain, "gain_interval": interval, "beats_clone": beats_clone}
         if self.held_out is None:
-            return score
+            return score | {"beats_clone": beats_clone and len(gains) >= _FEWEST_TRAINING_ROWS}
         logged = logged_value(self.held_out.log, loop.config.gamma)
         return score | {"observed_mean": logged + gain * beats_clone, "logged_mean": logged}
 
@@ -81,8 +87,10 @@ class Progress:
 
     def conclude(self, loop: Loop) -> None:
         """Leaves the loop with the policy that the evidence favours."""
-        if not self.score(loop)["beats_clone"]:
+        self.conclusion = self.score(loop) | {"score_step": loop.state.steps, "stopped_by_itself": True}
+        if not self.conclusion["beats_clone"]:
             loop.act_as(self.clone.params)
+            warnings.warn("The log shows no gain over its clone, so the policy is now that clone.", stacklevel=6)
         if self.held_out:
             loop.remember(self.held_out.fingerprints)
 
@@ -100,7 +108,7 @@ class Progress:
 
     def to_tree(self) -> dict[str, Any]:
         episodes = {"log": self.held_out.log.to_tree(), "marks": self.held_out.fingerprints} if self.held_out else {}
-        return episodes | {"clone": self.clone, "values": self.values}
+        return episodes | {"clone": self.clone, "values": self.values, "conclusion": self.conclusion}
 
     @classmethod
     def from_tree(cls, tree: dict[str, Any], loop: Loop) -> "Progress":
@@ -109,7 +117,7 @@ class Progress:
             # Format version 3 and below.
             return cls(fit_clone(loop.learner, loop.replay, loop.stats.encoder), held_out)
         params, spread = tree["clone"]
-        return cls(Clone(as_params(params), spread), held_out, list(tree["values"]))
+        return cls(Clone(as_params(params), spread), held_out, list(tree["values"]), tree["conclusion"])
 
     def _gains(self, loop: Loop) -> np.ndarray:
         """Returns, from each row, a doubly robust estimate of the policy's gain over the clone.

@@ -22,7 +22,7 @@ Summary = dict[str, Any]
 
 _SCORE_FIELDS = (
     *("mean", "interval", "returns", "observed_mean", "observed_returns", "lengths", "clone_mean"),
-    *("logged_mean", "gain", "gain_interval", "beats_clone"),
+    *("logged_mean", "gain", "gain_interval", "beats_clone", "stopped_by_itself"),
 )
 _CURVE_POINTS = 60
 _SIGNATURE = "dropac learning curve"
@@ -78,10 +78,10 @@ def draw_curve(folders: list[RunFolder], path: Path) -> None:
 
     figure = Figure(figsize=(7.5, 4.2), dpi=120, layout="constrained")
     axes = figure.subplots()
+    axes.set(xlabel="steps", ylabel="return")
     for index, folder in enumerate(folders):
         _draw_seed(axes, folder, labelled=index == 0)
     axes.set_title(_title(folders), parse_math=False)
-    axes.set(xlabel="steps", ylabel="return")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     if axes.lines:
@@ -110,13 +110,18 @@ def _draw_seed(axes: "Axes", folder: RunFolder, labelled: bool) -> None:
 
     episodes = folder.records("episode")
     scores = _scores(folder)
-    estimates = [score for score in scores if "gain" in score]
+    played = [score for score in scores if "mean" in score]
+    # Gains cannot share an axis with returns.
+    estimates = [score for score in scores if "gain" in score and not episodes and not played]
     noisy = any(episode["clean_return"] != episode["observed_return"] for episode in episodes)
     if noisy:
         draw(episodes, "observed_return", "training, observed", color="0.7", linewidth=1)
     draw(episodes, "clean_return", "training, clean" if noisy else "training", color="C0")
-    draw([score for score in scores if "mean" in score], "mean", "evaluation", color="C1", **_DOTS)
+    draw(played, "mean", "evaluation", color="C1", **_DOTS)
     draw(estimates, "gain", "gain over the clone, as the critics see it: not a measured return", color="C2", **_DOTS)
+    for estimate in estimates:
+        axes.set_ylabel("gain in discounted return")
+        axes.vlines(estimate["step"], *estimate["gain_interval"] or (0, 0), color="C2", alpha=0.4)
     baseline = 0.0 if estimates else scores[-1].get("clone_mean") if scores else None
     if baseline is not None:
         axes.axhline(baseline, color="0.5", linestyle="--", label="a clone of the log" if labelled else None)

@@ -89,7 +89,7 @@ def _proposed(table: Table, samples: dict[str, Cells], options: ReadOptions) -> 
     keywords: dict[str, Any] = {"columns": columns} if columns else {}
     if not options.obs and not _having("obs", samples, options):
         keywords["obs"] = _observations(free, samples, columns.get("reward"), len(samples) < len(set(table.names)))
-    if not options.one_step and not has_episodes and not clock:
+    if not options.one_step and not has_episodes and not clock and not next_step_columns(samples):
         keywords["one_step"] = True
         repeated = [name for name in free if _names_people(samples[name]) and _repeats(table[name])]
         keywords |= {"cluster": repeated[0]} if repeated and "cluster" not in options.columns else {}

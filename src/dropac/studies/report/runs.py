@@ -21,7 +21,7 @@ from dropac.studies.logs import recorded_name
 from dropac.studies.report import monitors
 
 UNNAMED = "Unnamed environment"
-ESTIMATES = {"observed_mean": "Policy", "logged_mean": "Logging policy"}
+ESTIMATES = {"observed_mean": "Policy", "logged_mean": "Logging policy", "gain": "Gain over the clone"}
 
 
 class NoiseSetting(NamedTuple):
@@ -197,7 +197,7 @@ def _folder_run(folder: RunFolder, manifest: Manifest) -> Run:
         returns=returns,
         seconds=np.asarray(np.interp(steps, [0, *clock], [0, *clock.values()])) if clock else None,
         evaluation=evaluation,
-        estimates=_estimates(folder, summary) if finished and "logged_mean" in summary else {},
+        estimates=_estimates(folder, summary) if finished and summary.keys() & {"logged_mean", "gain"} else {},
     )
 
 

@@ -285,7 +285,7 @@ def _held_out_estimates(results: Results) -> Section:
     runs = [(group, run) for group in results.groups for run in group.runs if run.estimates]
     names = [name for name in ESTIMATES if any(name in run.estimates for _, run in runs)]
     rows = [
-        (group.task, str(group.noise), str(group.method), str(run.seed), *map(run.estimates.get, names))
+        (group.task, str(group.noise), str(group.method), run.seed, *map(run.estimates.get, names))
         for group, run in runs
     ]
     words = (
