@@ -321,7 +321,7 @@ def _resolved(given: Options, discrete: bool, from_log: bool = False, actions: i
         # A row's reward is only its span's mean, so the reward model knows better.
         values["eta"] = 0.0
     values["batch_size"] = whole_windows(values["batch_size"], given.get("window", values["window"]))
-    return values | dict(given)
+    return values | {name: value for name, value in given.items() if (name, value) != ("behaviour_weight", None)}
 
 
 def _encoded(value: Any) -> Any:

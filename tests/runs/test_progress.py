@@ -115,3 +115,10 @@ def test_with_an_environment_the_clone_is_scored_there(cli):
     played = json.loads(cli("evaluate run/seed-0/clone.safetensors --episodes 10 --json"))
     assert result["runs"][0]["clone_mean"] == pytest.approx(played["mean"], rel=0.3)
     assert "gain" not in result["runs"][0]
+
+
+def test_sacs_value_from_a_log_is_the_return_alone():
+    """An entropy bonus would be in other units than Q, and would drown a reward that is small beside its noise."""
+    log = replace(valve_log(lambda x: 0.02), rewards=np.ones(3000))
+    agent = dropac.SAC.from_log(log, gamma=0.5, initial_alpha=1.0, seed=0, **SMALL).learn(1000)
+    assert agent.q_value([0.0], [0.0]) == pytest.approx(1 / (1 - 0.5 * 0.9), abs=0.1)
