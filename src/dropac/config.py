@@ -38,7 +38,7 @@ _BY_DATA: dict[tuple[bool, bool], dict[str, Any]] = {
     (False, False): {"behaviour_weight": 0.0},
     (False, True): {"recency": 1.0, "average_actor": True},
     (True, False): {"behaviour_weight": 0.0, "n_critics": 1, "learning_rate": 5e-4, "reward_decay": 0.0},
-    (True, True): {"n_critics": 1, "reward_decay": 0.0},
+    (True, True): {"behaviour_weight": 0.05, "n_critics": 1, "reward_decay": 0.0},
 }
 _TEXTBOOK = {
     "target": "td",
@@ -315,7 +315,7 @@ def _resolved(given: Options, discrete: bool, from_log: bool = False, actions: i
     values |= _BY_DATA[discrete, from_log]
     if given.get("preset") == "textbook":
         values |= _TEXTBOOK | {"policy_delay": 2 if algo == "td3" else 1}
-        values["behaviour_weight"] = (0.05 if discrete else 0.4) if from_log else 0.0
+        values |= {"behaviour_weight": 0.4} if from_log and not discrete else {}
     values |= _BY_TARGET.get(given.get("target", values["target"]), {})
     if given.get("late_rewards"):
         # A row's reward is only its span's mean, so the reward model knows better.

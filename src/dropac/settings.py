@@ -297,7 +297,7 @@ class Offline:
 
     behaviour_weight: NonNegative | None = _setting(
         None,
-        "A fixed weight that holds the policy to the logged actions. Unless set, the log decides how firmly.",
+        "A weight that holds the policy to the logged actions. Unless set, the log decides; for discrete ones, 0.05.",
         "static",
         only=[_FROM_LOG],
     )

@@ -19,8 +19,6 @@ _NARROW = 0.6
 """A log with less narrowness than this pulls less firmly, in proportion."""
 _FULL_PULL = 0.015
 """Q's pull levels off once the action's whole radius is worth this share of Q. A far smaller slope is mostly error."""
-_RARITY_COST = 0.5
-"""What an action that a log takes e times less often must gain, as a share of Q's spread over the actions."""
 
 
 class ActorInputs(NamedTuple):
@@ -42,7 +40,7 @@ class ActorInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class BehaviourConstraint:
-    """Takes a penalty off Q. With a `weight` of None, the penalty finds its own strength."""
+    """Takes a penalty off Q. With a `weight` of None, that on continuous actions finds its own strength."""
 
     weight: float | None
 
@@ -72,11 +70,7 @@ class BehaviourConstraint:
             q = q - firmness * jnp.ptp(q, axis=-1, keepdims=True) * (inputs.guide == 0)
         if inputs.rarity is None:
             return q
-        if self.weight is None:
-            cost = _RARITY_COST * jnp.sqrt(q.var(-1, where=inputs.batch.masks).mean())
-        else:
-            cost = self.weight * jnp.abs(q).mean()
-        return q - cost * (inputs.batch.raw.constraint[:, None] * inputs.rarity)
+        return q - self.weight * jnp.abs(q).mean() * (inputs.batch.raw.constraint[:, None] * inputs.rarity)
 
 
 def largest_noise(action_spread: Array, constraint: Array) -> Array:

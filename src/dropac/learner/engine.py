@@ -95,7 +95,7 @@ def sample_block(learner: Learner, replay: Replay, block: int, spent: Minibatch 
         rows,
         indices.noise,
         model_rows,
-        rarity=replay.rarity(chosen_at) if learner.layout.discrete and config.behaviour_weight != 0 else None,
+        rarity=replay.rarity(chosen_at) if learner.layout.discrete and config.behaviour_weight else None,
         masks=None if replay.closed is None else ~replay.closed[chosen_at],
         guide=None if replay.guides is None else replay.guides[chosen_at],
     )
