@@ -34,6 +34,8 @@ _FEWEST_TRAINING_ROWS = 1000
 _STRETCHES = 40
 """Rows that follow each other err together, so an interval is over this many stretches of them."""
 _LARGEST_RATIO = 20.0
+_UNTRIED = math.log(0.01)
+"""A discrete action with so much less log-probability than the log's usual one has only Q's guess for a value."""
 
 
 class HeldOut(NamedTuple):
@@ -139,13 +141,16 @@ class Progress:
         discount = loop.config.gamma * (1 - batch.raw.terminated)
         errors = stats.to_critic_units(reward, discount) + discount * q(batch.next_observation, after)
         errors -= q(batch.observation, batch.action)
-        # The policy's importance ratio less the clone's. For continuous actions, it is right to first order.
+        gains = q(batch.observation, own) - q(batch.observation, cloned)
+        # `ratios` is the policy's importance ratio less the clone's. For continuous actions it is right to first order.
         if learner.layout.discrete:
-            chance = np.exp(Categorical().log_prob(cloned_head, batch.action))
+            log_probs = Categorical().log_probs(cloned_head)
+            chance = np.exp((log_probs * batch.action).sum(-1))
             ratios = ((own - cloned) * batch.action).sum(-1) / np.maximum(chance, 1 / _LARGEST_RATIO)
+            gains = np.where((log_probs * (own - cloned)).sum(-1) < _UNTRIED, -np.abs(gains), gains)
         else:
             ratios = ((own - cloned) * (batch.action - cloned)).sum(-1) / self.clone.spread**2
-        gains = q(batch.observation, own) - q(batch.observation, cloned) + ratios * (errors - errors.mean())
+        gains = gains + ratios * (errors - errors.mean())
         length = len(gains) / max((batch.raw.continues == 0).sum(), 1)
         return gains * stats.reward_scale * discounted_steps(np.array(length), loop.config.gamma)
 
