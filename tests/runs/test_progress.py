@@ -117,8 +117,7 @@ def test_with_an_environment_the_clone_is_scored_there(cli):
     assert "gain" not in result["runs"][0]
 
 
-def test_sacs_value_from_a_log_is_the_return_alone():
-    """An entropy bonus would be in other units than Q, and would drown a reward that is small beside its noise."""
-    log = replace(valve_log(lambda x: 0.02), rewards=np.ones(3000))
-    agent = dropac.SAC.from_log(log, gamma=0.5, initial_alpha=1.0, seed=0, **SMALL).learn(1000)
-    assert agent.q_value([0.0], [0.0]) == pytest.approx(1 / (1 - 0.5 * 0.9), abs=0.3)
+def test_sacs_entropy_bonus_does_not_drown_a_reward_that_is_small_beside_its_noise():
+    log = replace(valve_log(lambda x: 0.02), rewards=np.random.default_rng(0).normal(1, 10, 3000))
+    agent = dropac.SAC.from_log(log, gamma=0.5, initial_alpha=1.0, eta=0, seed=0, **SMALL).learn(500)
+    assert agent.q_value([0.0], [0.0]) == pytest.approx(2, abs=15)

@@ -207,7 +207,7 @@ class Agent(CompatibleModel):
     def q_value(self, observation: Observation, action: ArrayLike, state: Any = None) -> np.ndarray | float:
         """Returns the critics' value of `action` at `observation`, or of a batch of each, in the reward's own units.
 
-        SAC's value includes its entropy bonus, except from a log. With a history, `state` is as for `predict`.
+        SAC's value includes its entropy bonus. With a history, `state` is as for `predict`.
         """
         return self._current_policy().q_value(observation, action, state)
 

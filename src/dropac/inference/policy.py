@@ -115,7 +115,7 @@ class Policy:
         return self.act_from(self.history.seeing(state, values, episode_start), rng, masks)
 
     def q_value(self, observation: Any, action: Any, state: Any = None) -> Any:
-        """Returns the critics' lowest estimate, in the reward's own units. Online, SAC's has its entropy bonus.
+        """Returns the critics' lowest estimate, in the reward's own units. SAC's includes its entropy bonus.
 
         Args:
             observation: One observation or a batch, as for `predict`.

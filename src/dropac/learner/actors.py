@@ -122,9 +122,7 @@ class SACActor(BaseActor):
     """SAC (Haarnoja et al. 2018)."""
 
     def propose(self, head: Float[Array, "batch outputs"], noise: Float[Array, "batch actions"]) -> Proposal:
-        action, entropy = _sample(head, noise)
-        # A constraint that finds its own strength rescales Q for the actor, so α is not in the critics' units.
-        return Proposal(action, jnp.zeros(len(head)) if self.constraint.weight is None else entropy)
+        return _sample(head, noise)
 
     def row_losses(self, head: Array, inputs: ActorInputs) -> tuple[Array, Array]:
         action, entropy = _sample(head, inputs.noise)

@@ -68,7 +68,7 @@ class BehaviourConstraint:
         if inputs.guide is not None:
             firmness = 2 * jnp.maximum(1 - inputs.departure, 0)
             q = q - firmness * jnp.ptp(q, axis=-1, keepdims=True) * (inputs.guide == 0)
-        if inputs.rarity is None:
+        if inputs.rarity is None or not self.weight:
             return q
         return q - self.weight * jnp.abs(q).mean() * (inputs.batch.raw.constraint[:, None] * inputs.rarity)
 

@@ -68,9 +68,13 @@ def target_terms(
     next_q = partial(learner.critic.min_q, state.critics.target_params, stats.value_stretch, batch.next_observation)
     bonus = state.alpha * proposal.entropy_bonus
     discount = learner.config.gamma * (1 - rows.terminated)
+    reward, denoised = stats.to_critic_units(rows.reward, discount), stats.to_critic_units(denoised, discount)
+    if learner.actor.constraint.weight is None:
+        # This constraint rescales Q for the actor, so α does not shrink when noise leaves the signal small.
+        bonus *= jnp.minimum((denoised**2).mean() / ((reward**2).mean() + 1e-12), 1)
     terms = Terms(
-        reward=stats.to_critic_units(rows.reward, discount),
-        denoised_reward=stats.to_critic_units(denoised, discount),
+        reward=reward,
+        denoised_reward=denoised,
         discount=discount,
         continues=rows.continues,
         next_value=next_q(proposal.action) + bonus,
