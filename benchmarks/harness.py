@@ -92,6 +92,15 @@ def run_peer(peer, script, variables=None, **arguments):
     return json.loads(output.splitlines()[-1])
 
 
+def save_for_d3rlpy(log, folder):
+    """Writes the arrays that d3rlpy's MDPDataset takes, and returns the file's path."""
+    path = str(Path(folder, "log.npz"))
+    arrays = {"observations": log.observations, "actions": log.actions, "rewards": log.rewards}
+    arrays |= {"terminals": log.terminated, "timeouts": log.truncated}
+    np.savez(path, **{name: array.astype(np.float32) for name, array in arrays.items()})
+    return path
+
+
 def snapshots(env, steps):
     """Policies of rising skill: one SAC run on clean rewards, after each of these step counts."""
     paths = [SCRATCH / "policies" / f"{env}-{count}.safetensors" for count in steps]

@@ -9,10 +9,9 @@ import argparse
 import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-from harness import across_cores, hardware, interval, print_table, run_peer
+from harness import across_cores, hardware, interval, print_table, run_peer, save_for_d3rlpy
 from ope_tasks import Contextual, Sepsis
 from plants import Servo, ServoController
 
@@ -97,10 +96,7 @@ def null(options):
 
 def peer_speed(log):
     with tempfile.TemporaryDirectory() as folder:
-        data = str(Path(folder, "log.npz"))
-        arrays = {"observations": log.observations, "actions": log.actions, "rewards": log.rewards}
-        arrays |= {"terminals": log.terminated, "timeouts": log.truncated}
-        np.savez(data, **{name: array.astype(np.float32) for name, array in arrays.items()})
+        data = save_for_d3rlpy(log, folder)
         return run_peer("d3rlpy", "d3rlpy_td3_bc", log=data, updates=1000, seed=0)["updates_a_second"]
 
 

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import across_cores, hardware, interval, peer_python, print_table, run_peer
+from harness import across_cores, hardware, interval, peer_python, print_table, run_peer, save_for_d3rlpy
 from offline_logs import KINDS, TASKS, Logs
 
 import dropac
@@ -69,10 +69,7 @@ def peer(env, kind, noise, name):
     log = log_of(env, kind, noise)
     seconds = PEER_TIME * np.mean([kept(ours, env, kind, noise, seed)["seconds"] for seed in SEEDS])
     with tempfile.TemporaryDirectory() as folder:
-        data, saved = str(Path(folder, "log.npz")), str(Path(folder, "policy.pt"))
-        arrays = {"observations": log.observations, "actions": log.actions, "rewards": log.rewards}
-        arrays |= {"terminals": log.terminated, "timeouts": log.truncated}
-        np.savez(data, **{name: array.astype(np.float32) for name, array in arrays.items()})
+        data, saved = save_for_d3rlpy(log, folder), str(Path(folder, "policy.pt"))
         result = run_peer("d3rlpy", "d3rlpy_offline", name=name, log=data, seconds=seconds, seed=0, policy=saved)
         actor = torch.jit.load(saved)
     return result | {"score": clean_return(lambda seen: actor(torch.tensor(seen).float()).detach().numpy(), env)}
