@@ -121,3 +121,10 @@ def test_sacs_entropy_bonus_does_not_drown_a_reward_that_is_small_beside_its_noi
     log = replace(valve_log(lambda x: 0.02), rewards=np.random.default_rng(0).normal(1, 10, 3000))
     agent = dropac.SAC.from_log(log, gamma=0.5, initial_alpha=1.0, eta=0, seed=0, **SMALL).learn(500)
     assert agent.q_value([0.0], [0.0]) == pytest.approx(2, abs=15)
+
+
+def test_a_random_discrete_log_does_not_start_from_its_clone():
+    rng = np.random.default_rng(0)
+    table = {"obs_x": rng.uniform(0, 5, 1000), "action": rng.integers(5, size=1000), "reward": rng.normal(size=1000)}
+    agent = dropac.EnergyAC.from_log(table | {"terminated": np.arange(1000) % 10 == 9}, seed=0, **SMALL)
+    assert not agent.policy.actor[-1].weight.any()

@@ -32,7 +32,10 @@ class Clone(NamedTuple):
     params: Params
     """The actor's network. For discrete actions it gives logits."""
     spread: float
-    """The root mean square of the logged actions less its own, in the unit box."""
+    """The root mean square of the logged actions less its own, in the unit box.
+
+    For discrete actions, it is the share of them that differ from its own.
+    """
 
 
 class _Examples(NamedTuple):
@@ -58,7 +61,9 @@ def fit_clone(learner: Learner, replay: Replay, encoder: Encoder) -> Clone:
     blocks = int(np.clip(_PASSES * len(places) / (BATCH * BLOCK), *_BLOCK_RANGE))
     params = train(learner.actor.init(rng), objective, places, rng, blocks)
     if layout.discrete:
-        return Clone(params, 1.0)
+        batch = examples(rng.choice(places, _MEASURED_ROWS))
+        logits = masked(model.mlp.apply(params, encoder(batch.values)), batch.masks)
+        return Clone(params, float((logits.argmax(-1) != batch.actions.argmax(-1)).mean()))
     errors = _errors(model, params, examples(rng.choice(places, _MEASURED_ROWS)))
     spread = max(math.sqrt((errors**2).mean()), _SMALLEST_SPREAD)
     first = examples(places[:_MEASURED_ROWS])

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 FINAL_EPISODES = 10
 MOST_UPDATES = 100_000
 """A run that chooses its own number of steps stops here at the latest."""
+_RULE_EXCEPTIONS = 0.05
+"""A discrete log follows a rule if its clone misses a smaller share of its actions than this."""
 
 
 class Run:
@@ -100,7 +102,8 @@ class Run:
             clone = fit_clone(loop.learner, loop.replay, loop.stats.encoder)
             run.progress = Progress(clone, prepared.held_out)
             loop.statistics.action_spread = clone.spread
-            if start is None:
+            # An actor that was fitted to random discrete choices may never learn to tell states apart.
+            if start is None and (not log.discrete or clone.spread < _RULE_EXCEPTIONS):
                 loop.act_as(clone.params)
         return run
 
