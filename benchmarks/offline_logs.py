@@ -15,7 +15,7 @@ import dropac
 
 TASKS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
 KINDS = ("random", "replay", "medium", "expert")
-ROWS, REPLAY_STEPS, EXPERT_STEPS = 100_000, 50_000, 300_000
+ROWS, REPLAY_STEPS, EXPERT_STEPS = 100_000, 50_000, 150_000
 MEDIUM_SHARE = 1 / 3
 
 
