@@ -23,7 +23,7 @@ def test_a_window_continues_exactly_where_its_episode_does(capacities, events, w
         rows = history[stream % len(capacities)]
         if rows and not first:
             successor[rows[-1]] = number
-        replay.add(stream % len(capacities), Step(number, number, -number, 0, number, False, first or not rows))
+        replay.extend({stream % len(capacities): [Step(number, number, -number, 0, number, False, first or not rows)]})
         rows.append(number)
     windows = LAYOUT.unpack(replay.sample(np.random.default_rng(0), 1, window, 600)[0])
     numbers = windows.observation[..., 0]
@@ -45,7 +45,7 @@ def test_steps_written_together_give_the_rows_that_they_give_one_by_one(together
         new = {0: [], 1: [], 2: []}
         for stream in rng.integers(3, size=together).tolist():
             new[stream].append(Step(*rng.random(5), False, not singly.added[stream] or rng.random() < 0.3))
-            singly.add(stream, new[stream][-1])
+            singly.extend({stream: [new[stream][-1]]})
         jointly.extend(new)
         assert jointly.added == singly.added and np.array_equal(jointly.rows, singly.rows)
 
@@ -53,7 +53,7 @@ def test_steps_written_together_give_the_rows_that_they_give_one_by_one(together
 def test_rows_are_equally_likely_across_uneven_streams():
     replay = Replay(LAYOUT, [10, 10])
     for number, stream in enumerate([0, 1, 1, 1]):
-        replay.add(stream, Step(number, 0, 0, 0, 0, False, True))
+        replay.extend({stream: [Step(number, 0, 0, 0, 0, False, True)]})
     numbers = replay.sample(np.random.default_rng(0), 1, 3, 10_000)[..., 0]
     assert np.bincount(numbers.ravel().astype(int)) / numbers.size == pytest.approx([0.25] * 4, abs=0.01)
 
@@ -79,7 +79,7 @@ def test_a_buffer_that_cannot_fit_is_refused_with_its_size():
 def test_recency_favours_the_newest_rows_of_each_stream_also_after_wrapping(added):
     replay = Replay(LAYOUT, [100, 100])
     for stream, step in np.ndindex(2, added):
-        replay.add(stream, Step(np.array([step]), np.zeros(1), 0.0, stream, np.zeros(1), False, True))
+        replay.extend({stream: [Step(np.array([step]), np.zeros(1), 0.0, stream, np.zeros(1), False, True)]})
     rows = LAYOUT.unpack(replay.rows[replay.positions(np.random.default_rng(0), 1, 1, 20_000, recency=2).ravel()])
     ages = added - 1 - rows.observation[:, 0]
     assert [np.mean(ages < 4), np.mean(ages < 25), rows.reward.mean()] == pytest.approx([0.2, 0.5, 0.5], abs=0.015)

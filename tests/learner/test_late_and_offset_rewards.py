@@ -56,7 +56,7 @@ def test_a_log_and_an_environment_give_the_same_spans():
     replay, span = Replay(RowLayout((0,), 1, late_rewards=True), [20]), OpenSpan()
     for n, reward in enumerate(PAID):
         for step in span.add(Step(n, 0, 0, reward, n + 1, n == 9, n in (0, 7, 10)), n in (6, 11)):
-            replay.add(0, step)
+            replay.extend({0: [step]})
     assert spans_of(replay.layout.unpack(replay.since([0]))) == expected
 
 
@@ -64,7 +64,7 @@ def test_a_sample_spreads_evenly_over_one_span_also_after_the_ring_wraps():
     replay, span = Replay(RowLayout((0,), 1, late_rewards=True), [30, 20]), OpenSpan()
     for n in range(24):
         for step in span.add(Step(n, 0, 0, n % 8 == 7, 0, False, n == 0), False):
-            replay.add(1, step)
+            replay.extend({1: [step]})
     numbers = replay.rows[span_positions(replay, np.random.default_rng(0), 20), 0].reshape(-1, ROWS_PER_SPAN)
     spans = [np.repeat(np.arange(4, 8), 8), np.repeat(np.arange(8, 16), 4), np.repeat(np.arange(16, 24), 4)]
     assert np.unique(numbers, axis=0).tolist() == np.array(spans).tolist()

@@ -204,9 +204,6 @@ class Replay:
     def sizes(self) -> np.ndarray:
         return np.minimum(self.added, self.capacities)
 
-    def add(self, stream: int, step: Step) -> None:
-        self.extend({stream: [step]})
-
     def extend(self, new: Mapping[int, Sequence[Step]]) -> None:
         """Writes consecutive steps to each of these streams. Many together cost little more than one."""
         steps = [step for each in new.values() for step in each]
