@@ -9,6 +9,7 @@ import pytest
 from probes import SMALL, TINY_FLAGS, same_weights
 
 import dropac
+from dropac.cli.main import main
 from dropac.runs import progress
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*propensit")
@@ -88,7 +89,8 @@ def test_the_clone_is_kept_where_the_critics_prefer_what_the_held_out_episodes_d
     for _ in range(2):
         summary = json.loads(Path("stopped/seed-0/summary.json").read_text())
         assert summary["stopped_by_itself"] and summary["gain_interval"][1] < 0
-        cli("resume stopped")
+        main(["resume", "stopped"])
+        assert "already finished" in cli.capsys.readouterr().err
 
 
 def test_a_few_training_rows_never_favour_the_policy(cli):
@@ -97,6 +99,14 @@ def test_a_few_training_rows_never_favour_the_policy(cli):
     summary = json.loads(Path("run/seed-0/summary.json").read_text())
     standard_error = np.ptp(summary["gain_interval"]) / 4
     assert summary["gain"] > standard_error and not summary["beats_clone"]
+
+
+def test_an_action_that_never_varies_is_named():
+    x = np.random.default_rng(0).normal(size=600)
+    table = {"obs_x": x, "action_0": x[::-1], "action_1": np.full(600, 2.5), "reward": x}
+    with pytest.warns(UserWarning, match="action in action_1 is the same in every row"):
+        agent = dropac.TD3.from_log(table | {"terminated": np.arange(600) % 10 == 9}, **SMALL)
+    assert agent.predict([0.0])[0][1] == 2.5
 
 
 def test_a_controller_with_a_memory_is_noticed(recwarn):

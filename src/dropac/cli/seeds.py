@@ -128,7 +128,10 @@ def finish_runs(out: Path, jobs: list[Job], as_json: bool) -> None:
     if all(folder.policy.exists() and folder.manifest().one_step for folder in folders):
         return _show_again(out, jobs, as_json)
     executor = local_executor(jobs, [job.device() for job in jobs])
-    say(f"Training {executor.description}.")
+    if all(map(_has_finished, jobs)):
+        say("Training has already finished. To train for longer, give a higher total with --steps.")
+    else:
+        say(f"Training {executor.description}.")
     with (
         _resume_hint(out, jobs[0].objects),
         progress_bars({job.folder.path.name: job.goal for job in jobs}) as show,
@@ -152,6 +155,10 @@ def finish_runs(out: Path, jobs: list[Job], as_json: bool) -> None:
     else:
         say(f"These runs differ in more than their seed, so they are not pooled. To compare them: dropac report {out}")
     return print_result(result, _in_words(result), as_json)
+
+
+def _has_finished(job: Job) -> bool:
+    return not job.online and job.folder.read_summary().get("steps", -1) >= job.goal
 
 
 def _show_again(out: Path, jobs: list[Job], as_json: bool) -> None:

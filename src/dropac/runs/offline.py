@@ -1,5 +1,6 @@
 """Splits a log for training: a buffer to learn from, episodes that score progress, and episodes left for `ope`."""
 
+import itertools
 import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from dropac.config import Config
 from dropac.data.logs.fingerprints import Fingerprints, remember
 from dropac.data.logs.log import Log
+from dropac.data.logs.options import listed
 from dropac.data.logs.rows import replay_of
 from dropac.data.replay import Replay, RowLayout, require_memory
 from dropac.envs.noise import corrupted_rewards
@@ -34,6 +36,7 @@ def prepare_log(log: Log, config: Config, spaces: Spaces, target: Any, schedule:
     """Splits the log, and packs its training episodes. `target` and `schedule` are the user's own objects, if any."""
     learner = Learner.of(config, RowLayout.of(spaces), target, schedule)
     require_memory(learner.layout, len(log), "Train on fewer of the log's episodes or columns.")
+    _warn_of_constant_actions(log)
     trained_on, scored_on = split_episodes(log, config.holdout)
     # Checkpoints hold the held-out episodes, and should not hold columns that the user never chose.
     observed = replace(log, unused={})
@@ -56,6 +59,16 @@ def split_episodes(log: Log, holdout: float) -> tuple[np.ndarray, np.ndarray]:
     ranks = np.argsort(stream(0, Purpose.SAMPLING).permutation(count))[log.episode_clusters]
     held_out = int(holdout * count)
     return np.flatnonzero(ranks >= held_out), np.flatnonzero(ranks < held_out // 2)
+
+
+def _warn_of_constant_actions(log: Log) -> None:
+    is_constant = np.ptp(log.actions.reshape(len(log), -1), axis=0) == 0
+    if is_constant.any():
+        names = listed(itertools.compress(log.schema.action_columns, is_constant))
+        warnings.warn(
+            f"The action in {names} is the same in every row, so the log cannot show whether another would be better.",
+            stacklevel=5,
+        )
 
 
 def _replay(log: Log, spaces: Spaces, learner: Learner, config: Config) -> Replay:
