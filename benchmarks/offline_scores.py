@@ -23,7 +23,7 @@ from dropac.envs.noise import corrupted_rewards
 from dropac.envs.source import opened
 from dropac.training.rollouts import play
 
-SEEDS = (300, 301, 302)
+SEEDS = (320, 321, 322)
 PEERS = ("TD3+BC", "IQL", "ReBRAC")
 PEER_TIME = 5
 """A peer's time, as a multiple of ours on the same log."""

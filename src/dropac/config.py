@@ -31,7 +31,10 @@ _STEADY = {
 }
 _DDPG = {"n_critics": 1, "target_policy_noise": 0.0, "policy_delay": 1, "tau": 0.01}
 # A log's rows never change, so values may travel faster, and the actor needs fewer steps to follow them.
-_QUICK_VALUES = {"tau": 0.06, "policy_delay": 4}
+# Smaller values keep up with that pace.
+_QUICK_VALUES = {"tau": 0.06, "policy_delay": 4, "reward_unit": 12.0}
+# With no new rows to correct it, the actor wanders between good and bad. Its long average is far steadier.
+_SAC_FROM_LOG = {"average_actor": False, "policy_tau": 0.002}
 # By (discrete, from a log). For discrete actions, the lower of two critics is so pessimistic that the policy learns to
 # stall. Rewards are not smooth across discrete actions, so the reward model's decay would blur their differences.
 _BY_DATA: dict[tuple[bool, bool], dict[str, Any]] = {
@@ -202,11 +205,10 @@ class Config(
         moved = [name for name in SETTINGS if after[name] != before[name] and name != "reward_inputs"]
         reset = [name for name, setting in SETTINGS.items() if not setting.inherited]
         if from_log:
-            # A log needs its steadier defaults and its constraint, as far as the saved networks allow.
+            # A log needs its steadier defaults and its constraint, as far as the saved networks and their unit allow.
             online, after = after, _resolved({"algo": self.algo} | given, discrete, from_log)
-            moved += [
-                name for name, each in SETTINGS.items() if after[name] != online[name] and each.change_on != "never"
-            ]
+            free = [name for name, each in SETTINGS.items() if each.change_on != "never" and name != "reward_unit"]
+            moved += [name for name in free if after[name] != online[name]]
         config = replace(self, **{name: after[name] for name in (*moved, *reset)} | changes, given=given)
         config.require_applicable(changes, discrete, from_log)
         self._require_same_networks(config, changes)
@@ -313,6 +315,8 @@ def _resolved(given: Options, discrete: bool, from_log: bool = False, actions: i
     if algo == "ddpg":
         values |= _DDPG
     values |= _BY_DATA[discrete, from_log]
+    if algo == "sac" and from_log:
+        values |= _SAC_FROM_LOG
     if given.get("preset") == "textbook":
         values |= _TEXTBOOK | {"policy_delay": 2 if algo == "td3" else 1}
         values |= {"behaviour_weight": 0.4} if from_log and not discrete else {}

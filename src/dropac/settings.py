@@ -178,7 +178,7 @@ class Network:
     )
     average_actor: bool = _setting(
         False,
-        "Act with the actor's Polyak average, which is steadier. On from a log.",
+        "Act with the actor's Polyak average, which is steadier. On from a log, except for SAC.",
         "static",
         only=[_CONTINUOUS],
     )

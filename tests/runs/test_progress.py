@@ -88,17 +88,17 @@ def test_the_clone_is_kept_where_the_critics_prefer_what_the_held_out_episodes_d
         assert opening_at(agent, 0) == opening_at(agent.learn(), 0)
     for _ in range(2):
         summary = json.loads(Path("stopped/seed-0/summary.json").read_text())
-        assert summary["stopped_by_itself"] and summary["gain_interval"][1] < 0
+        assert summary["stopped_by_itself"] and summary["gain"] < 0
         main(["resume", "stopped"])
         assert "already finished" in cli.capsys.readouterr().err
 
 
 def test_a_few_training_rows_never_favour_the_policy(cli):
-    dropac.write_log(valve_log(lambda x: 0.3, episodes=6), "log.csv")
-    assert "No episode was held out" in cli(f"train --data log.csv --gamma 0.5 --steps 1000 --out run {TINY_FLAGS}")
+    dropac.write_log(valve_log(lambda x: 0.3, episodes=90), "log.csv")
+    line = f"train --data log.csv --holdout 0 --gamma 0.5 --steps 2000 --out run {TINY_FLAGS}"
+    assert "No episode was held out" in cli(line)
     summary = json.loads(Path("run/seed-0/summary.json").read_text())
-    standard_error = np.ptp(summary["gain_interval"]) / 4
-    assert summary["gain"] > standard_error and not summary["beats_clone"]
+    assert summary["gain_interval"][0] > 0 and not summary["beats_clone"]
 
 
 def test_an_action_that_never_varies_is_named():

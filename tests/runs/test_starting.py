@@ -58,6 +58,7 @@ def test_a_policy_from_an_environment_gets_the_constraint_of_a_log(cli):
     cli("train --from first --data log.csv --holdout 0 --steps 32 --out second")
     config, fresh = dropac.load("second").config, dropac.SAC.from_log(log).config
     assert (config.behaviour_weight, config.learning_rate) == (fresh.behaviour_weight, fresh.learning_rate)
+    assert config.reward_unit == dropac.load("first").config.reward_unit != fresh.reward_unit
     cli("collect uniform --env CartPole-v1 --out pole.csv")
     assert "continuous" in cli.error("train --from first --data pole.csv")
 

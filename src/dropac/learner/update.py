@@ -23,6 +23,8 @@ from dropac.maths.recursion import trace_lengths
 Metrics = dict[str, Array]
 _LOG_ALPHA_RANGE = (-14.0, 7.0)
 """Where the target entropy cannot be met, α would otherwise run off to 0 or to infinity."""
+_BONUS_SHARE = 0.1
+"""A log's constraint steepens Q for the actor, so α is far larger than it would be in the critic's own units."""
 
 
 def update(
@@ -70,8 +72,8 @@ def target_terms(
     discount = learner.config.gamma * (1 - rows.terminated)
     reward, denoised = stats.to_critic_units(rows.reward, discount), stats.to_critic_units(denoised, discount)
     if learner.actor.constraint.weight is None:
-        # This constraint rescales Q for the actor, so α does not shrink when noise leaves the signal small.
-        bonus *= jnp.minimum((denoised**2).mean() / ((reward**2).mean() + 1e-12), 1)
+        # α must not drown a reward that is small beside its noise.
+        bonus *= _BONUS_SHARE * jnp.minimum((denoised**2).mean() / ((reward**2).mean() + 1e-12), 1)
     terms = Terms(
         reward=reward,
         denoised_reward=denoised,

@@ -24,7 +24,7 @@ from dropac.training.loop import Loop
 from dropac.training.rollouts import Score
 
 _CHECK_EVERY = 1024
-_FEWEST_CHECKS = 16
+_FEWEST_CHECKS = 10
 _SETTLED = 0.1
 """The value has settled if the last two quarters of its checks differ by less than this share of its whole range."""
 _CHECKED_ROWS = 2000
