@@ -40,12 +40,22 @@ def test_a_search_resumes_exactly(stop, tmp_path):
     assert held_share(whole) > 0.2 and same_weights(dropac.resume(tmp_path).learn(1300 - stop), whole)
 
 
-def test_rewards_are_kept_whole_until_the_model_predicts_something():
-    def eta(slope):
-        env = Probe(lambda env: slope * env.observation[0], lambda env: env.np_random.uniform(-1, 1, 3).astype("f4"))
-        return dropac.SAC(env, noise="gaussian:1", **SMALL).learn(1500).denoising["eta"]
+def eta_under_noise(slope, warm_up, steps):
+    env = Probe(lambda env: slope * env.observation[0], lambda env: env.np_random.uniform(-1, 1, 3).astype("f4"))
+    agent = dropac.SAC(env, noise="gaussian:1", **SMALL | {"learning_starts": warm_up})
+    return agent.learn(warm_up + steps).denoising["eta"]
 
-    assert eta(slope=0) == 1 and eta(slope=1) < 0.3
+
+def test_rewards_are_kept_whole_until_the_model_predicts_something():
+    assert eta_under_noise(0, 200, 1300) == 1 and eta_under_noise(1, 200, 1300) < 0.3
+
+
+def test_a_faint_dense_reward_is_denoised_from_the_start():
+    assert eta_under_noise(0.14, 5000, 500) < 0.5
+
+
+def test_the_model_gets_its_turn_where_no_signal_shows():
+    assert eta_under_noise(0, 10_000, 500) < 0.5
 
 
 def test_neighbours_tell_a_sharp_reward_from_noise():

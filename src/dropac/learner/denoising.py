@@ -12,6 +12,7 @@ import numpy as np
 HISTORY = 4096
 """How many recent transitions the rule reads."""
 NEIGHBOUR_ROWS = 1024
+CORRELATED_ROWS = 16_384
 _FEWEST_TRANSITIONS = 64
 _UNSEEN_MISFIT = 0.15
 """Misfit that looks like noise is taken to be this share of the variance that the model explains."""
@@ -21,6 +22,8 @@ _STRONGEST_CORRELATION = 0.95
 """Slower noise than this cannot be told from misfit."""
 _CONVINCING_Z = 5.0
 """High, because the test is repeated after every block."""
+_CORRELATED_Z = 3.5
+"""Lower, because that test is repeated seldom, and on mostly the same rows."""
 _SQUARED_NORMAL_QUANTILES = {0.5: 0.6745**2, 0.9: 1.645**2}
 
 
@@ -64,6 +67,17 @@ def predicts_rewards(rewards: np.ndarray, residuals: np.ndarray) -> bool:
     predicted = rewards - residuals
     predicted = predicted - predicted.mean()
     return bool(predicted @ rewards > _CONVINCING_Z * rewards.std() * np.sqrt(predicted @ predicted))
+
+
+def follows_an_input(inputs: np.ndarray, rewards: np.ndarray) -> bool:
+    """Whether the rewards go with one of the inputs, or with its square, more closely than chance allows.
+
+    Under heavy noise, this shows a dense reward long before the model's predictions do.
+    """
+    features = np.hstack([inputs, inputs**2])
+    features -= features.mean(0)
+    by_chance = rewards.std() * np.linalg.norm(features, axis=0)
+    return bool((np.abs((rewards - rewards.mean()) @ features) > _CORRELATED_Z * by_chance).any())
 
 
 def unexplained_share(rewards: np.ndarray, residuals: np.ndarray, reward_variance: float) -> float | None:

@@ -17,6 +17,7 @@ from dropac.maths.moments import Moments
 
 _USUAL_ROWS = 10_000
 """At this many rewards, the reward model's decay is `reward_decay`. It then falls as their mean's error does."""
+_TURN_ROWS = 10_000
 _WORTH_A_NEW_OFFSET = 30
 """A new value offset must make the rewards this many times smaller, because the critics have to adapt to it."""
 _LINEAR_VALUES = 20
@@ -46,7 +47,7 @@ class Statistics:
         self.most_noise = math.inf
         """The latest limit from `noise_between_neighbours`."""
         self.model_has_signal = False
-        """Whether the reward model has shown that it tells steps apart, or a termination has made its mean matter."""
+        """Whether the rewards have been seen to tell steps apart, or a termination has made their mean matter."""
         self.action_spread = 1.0
 
     def observe(self, rows: Rows) -> tuple[list[Outlier], Outlier | None]:
@@ -137,8 +138,9 @@ class Statistics:
     def _eta(self) -> float:
         if self.config.eta is not None:
             return self.config.eta
-        # Until then, all that there is to learn is in the residuals, such as a few rare rewards among the noise.
-        if not self.model_has_signal:
+        # With no signal in sight, the residuals and the model take turns: one may hold rare rewards, and the other a
+        # faint dense one.
+        if not self.model_has_signal and self.rewards.total // _TURN_ROWS % 2 == 0:
             return 1.0
         return adapted_eta(self.scored[0], self.scored[1], float(self.rewards.variance), self.most_noise)
 
