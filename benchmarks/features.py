@@ -12,10 +12,12 @@ import shutil
 import tempfile
 import time
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from harness import hardware, print_table, wall_seconds
+from one_step_speed import write_wide_trial
 
 import dropac
 from dropac.studies.report import write_report
@@ -54,9 +56,11 @@ def predict(size):
     return "10,000 calls", None, lambda: [policy.predict(observation) for _ in range(10_000 * size)]
 
 
-def train(size):
-    line = f"train {TASK} --steps {10_000 * size} --out {fresh('run')}"
-    return "10,000 steps", line, lambda: dropac.SAC(TASK, seed=0, out=fresh("run")).learn(10_000 * size)
+def train(size, env=TASK, agent="SAC", **settings):
+    steps = 10_000 * size
+    flags = " ".join(f"--{name.replace('_', '-')} {value}".removesuffix(" True") for name, value in settings.items())
+    line = f"train {env} {flags} --steps {steps} --out {fresh('run')}"
+    return "10,000 steps", line, lambda: getattr(dropac, agent)(env, seed=0, out=fresh("run"), **settings).learn(steps)
 
 
 def resume(size):
@@ -96,6 +100,41 @@ def offline(size):
     )
 
 
+def offline_until_done(size):
+    path = log_of(size, "parquet")
+    line = f"train --data {path} --out {fresh('run')}"
+    return "those episodes", line, lambda: dropac.SAC.from_log(path, seed=0, out=fresh("run")).learn()
+
+
+def table_of(size):
+    """A one-step table, and the run that learned from it."""
+    path, run = Path(f"table-{size}.csv"), Path(f"table-run-{size}")
+    if not path.exists():
+        write_wide_trial(path, 10_000 * size)
+        learn_table(path, run)
+    return path, run
+
+
+def learn_table(path, out):
+    dropac.EnergyAC.from_log(dropac.read_log(path, one_step=True, propensity="uniform"), seed=0, out=out).learn()
+
+
+def train_table(size):
+    path, _ = table_of(size)
+    line = f"train --data {path} --one-step --propensity uniform --out {fresh('run')}"
+    return "10,000 rows of 50 columns", line, lambda: learn_table(path, fresh("run"))
+
+
+def ope_table(size):
+    path, run = table_of(size)
+    return "those rows", f"ope {path} --policy {run}", lambda: dropac.ope.evaluate(path, run)
+
+
+def explain(size):
+    path, run = table_of(size)
+    return "those rows", f"explain {run} {path}", lambda: dropac.explain(run, path)
+
+
 def diagnose(size):
     effort = size / 10
     return "effort 0.1", f"diagnose run --effort {effort}", lambda: dropac.diagnostics.diagnose("run", effort=effort)
@@ -110,9 +149,27 @@ def report(size):
     return "5 runs", f"report {runs} --out {fresh('report')}", lambda: write_report([runs], fresh("report"), "Runs")
 
 
-FEATURES = {feature.__name__: feature for feature in (predict, train, resume, evaluate, collect)}
-FEATURES |= {f"read-{suffix}": reading(suffix) for suffix in ("csv", "parquet", "jsonl")}
-FEATURES |= {feature.__name__: feature for feature in (ope, offline, diagnose, report)}
+FEATURES = {
+    "predict": predict,
+    "train": train,
+    "late-rewards": partial(train, noise="late", late_rewards=True),
+    "history": partial(train, history=4, smoothness=1),
+    "action-delay": partial(train, action_delay=4),
+    "safe-start": partial(train, warmup_policy="run"),
+    "masks": partial(train, env="Taxi-v4", agent="EnergyAC"),
+    "resume": resume,
+    "evaluate": evaluate,
+    "collect": collect,
+    **{f"read-{suffix}": reading(suffix) for suffix in ("csv", "parquet", "jsonl")},
+    "ope": ope,
+    "offline": offline,
+    "offline-until-done": offline_until_done,
+    "train-table": train_table,
+    "ope-table": ope_table,
+    "explain": explain,
+    "diagnose": diagnose,
+    "report": report,
+}
 
 
 def start_up():
