@@ -12,7 +12,8 @@ import numpy as np
 HISTORY = 4096
 """How many recent transitions the rule reads."""
 NEIGHBOUR_ROWS = 1024
-CORRELATED_ROWS = 16_384
+_CORRELATED_ROWS = 16_384
+_CORRELATED_CELLS = 2**21
 _FEWEST_TRANSITIONS = 64
 _UNSEEN_MISFIT = 0.15
 """Misfit that looks like noise is taken to be this share of the variance that the model explains."""
@@ -78,6 +79,11 @@ def follows_an_input(inputs: np.ndarray, rewards: np.ndarray) -> bool:
     features -= features.mean(0)
     by_chance = rewards.std() * np.linalg.norm(features, axis=0)
     return bool((np.abs((rewards - rewards.mean()) @ features) > _CORRELATED_Z * by_chance).any())
+
+
+def rows_to_correlate(inputs: int) -> int:
+    """Returns how many rows to give `follows_an_input`. Wide ones are fewer, to limit its memory."""
+    return min(_CORRELATED_ROWS, max(_CORRELATED_CELLS // inputs, _FEWEST_TRANSITIONS))
 
 
 def unexplained_share(rewards: np.ndarray, residuals: np.ndarray, reward_variance: float) -> float | None:

@@ -21,7 +21,7 @@ from dropac.inference.encoder import Encoder
 from dropac.inference.network import Params, as_params
 from dropac.inference.policy import Policy
 from dropac.inference.spaces import Spaces
-from dropac.learner.denoising import CORRELATED_ROWS, NEIGHBOUR_ROWS, follows_an_input, noise_between_neighbours
+from dropac.learner.denoising import NEIGHBOUR_ROWS, follows_an_input, noise_between_neighbours, rows_to_correlate
 from dropac.learner.engine import Engine, LocalEngine, block_updates
 from dropac.learner.learner import Learner
 from dropac.learner.state import LearnerState, state_from_tree, state_to_tree
@@ -348,8 +348,9 @@ class Loop:
             batch = self.learner.encode(self._rows_at(rows), self.stats)
             self.statistics.score(batch.raw.reward, self.learner.reward_model.predict(reward_model, batch, self.stats))
         if not self.statistics.model_has_signal and self.state.blocks % _NEIGHBOURS_EVERY == 2:
-            recent = self.learner.encode(self._rows_at(self.replay.newest(CORRELATED_ROWS)), self.stats)
-            inputs = np.hstack([recent.action, recent.next_observation])
+            count = rows_to_correlate(2 * self.learner.layout.features + self.learner.layout.actions)
+            recent = self.learner.encode(self._rows_at(self.replay.newest(count)), self.stats)
+            inputs = np.hstack([recent.observation, recent.action, recent.next_observation])
             self.statistics.model_has_signal = follows_an_input(inputs, recent.raw.reward)
         may_denoise = self.stats.eta < 1 or math.isfinite(self.statistics.most_noise)
         if may_denoise and self.config.eta is None and self.state.blocks % _NEIGHBOURS_EVERY == 0:
