@@ -71,7 +71,7 @@ def test_it_stops_by_itself_and_resumes_to_the_same_end(tmp_path):
     assert whole.learn(64).num_timesteps == resumed.num_timesteps + 64
 
 
-def test_the_clone_is_kept_where_the_critics_prefer_what_the_held_out_episodes_do_not(cli):
+def test_the_clone_is_kept_where_the_critics_prefer_what_the_held_out_episodes_do_not(cli, monkeypatch):
     from dropac.runs.offline import split_episodes
 
     log, opposite = (valve_log(lambda x: 0.3, worth) for worth in (1, -1))
@@ -83,12 +83,14 @@ def test_the_clone_is_kept_where_the_critics_prefer_what_the_held_out_episodes_d
     summary = json.loads(Path("run/seed-0/summary.json").read_text())
     assert summary["gain"] < 0 and summary["observed_mean"] == summary["logged_mean"]
 
+    # The actor's average needs this long to leave the clone clearly.
+    monkeypatch.setattr(progress, "_CHECK_EVERY", 192)
     agent = dropac.SAC.from_log("log.parquet", gamma=0.5, seed=0, out="stopped", **SMALL)
     with pytest.warns(UserWarning, match="now that clone"):
         assert opening_at(agent, 0) == opening_at(agent.learn(), 0)
     for _ in range(2):
         summary = json.loads(Path("stopped/seed-0/summary.json").read_text())
-        assert summary["stopped_by_itself"] and summary["gain"] < 0
+        assert summary["stopped_by_itself"] and summary["gain_interval"][1] < 0
         main(["resume", "stopped"])
         assert "already finished" in cli.capsys.readouterr().err
 
