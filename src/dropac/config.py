@@ -31,7 +31,7 @@ _STEADY = {
 }
 _DDPG = {"n_critics": 1, "target_policy_noise": 0.0, "policy_delay": 1, "tau": 0.01}
 # A log's rows never change, so values may travel faster, and the actor needs fewer steps to follow them.
-# Smaller values keep up with that pace.
+# A larger reward unit makes Q smaller, so that the critics keep up with that pace.
 _QUICK_VALUES = {"tau": 0.06, "policy_delay": 4, "reward_unit": 12.0}
 # With no new rows to correct it, the actor wanders between good and bad. Its long average is far steadier.
 _SAC_FROM_LOG = {"average_actor": False, "policy_tau": 0.002}

@@ -24,7 +24,7 @@ from dropac.inference.spaces import Spaces
 from dropac.learner.denoising import NEIGHBOUR_ROWS, follows_an_input, noise_between_neighbours, rows_to_correlate
 from dropac.learner.engine import Engine, LocalEngine, block_updates
 from dropac.learner.learner import Learner
-from dropac.learner.state import LearnerState, state_from_tree, state_to_tree
+from dropac.learner.state import Batch, LearnerState, state_from_tree, state_to_tree
 from dropac.training.advice import about_outliers, about_settings
 from dropac.training.exploration import Actor
 from dropac.training.rollouts import Score
@@ -329,6 +329,9 @@ class Loop:
     def _rows_at(self, places: np.ndarray) -> np.ndarray:
         return self.learner.gather(self.replay, places)[0]
 
+    def _newest(self, count: int) -> Batch:
+        return self.learner.encode(self._rows_at(self.replay.newest(count)), self.stats)
+
     def _observe_new_rows(self) -> None:
         """Measures the reward model's errors, and then adds the new rows to the running statistics."""
         state = self.state
@@ -348,13 +351,12 @@ class Loop:
             batch = self.learner.encode(self._rows_at(rows), self.stats)
             self.statistics.score(batch.raw.reward, self.learner.reward_model.predict(reward_model, batch, self.stats))
         if not self.statistics.model_has_signal and self.state.blocks % _NEIGHBOURS_EVERY == 2:
-            count = rows_to_correlate(2 * self.learner.layout.features + self.learner.layout.actions)
-            recent = self.learner.encode(self._rows_at(self.replay.newest(count)), self.stats)
+            recent = self._newest(rows_to_correlate(2 * self.learner.layout.features + self.learner.layout.actions))
             inputs = np.hstack([recent.observation, recent.action, recent.next_observation])
             self.statistics.model_has_signal = follows_an_input(inputs, recent.raw.reward)
         may_denoise = self.stats.eta < 1 or math.isfinite(self.statistics.most_noise)
         if may_denoise and self.config.eta is None and self.state.blocks % _NEIGHBOURS_EVERY == 0:
-            recent = self.learner.encode(self._rows_at(self.replay.newest(NEIGHBOUR_ROWS)), self.stats)
+            recent = self._newest(NEIGHBOUR_ROWS)
             inputs = np.hstack([recent.observation, recent.action])
             self.statistics.most_noise = noise_between_neighbours(inputs, recent.raw.reward)
 
