@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _ZERO = np.zeros((), np.float32)
 """An array, because NumPy converts a Python number anew at every call."""
+_MANY_FEATURES = 64
+"""From this many on, it is quicker to multiply a critic's features and its action separately."""
 
 
 class Layer(NamedTuple):
@@ -100,15 +102,28 @@ class QNetwork:
 
         A discrete action is one-hot, or probabilities for the expected Q. None gives every action's Q.
         """
-        return self.min_q([params], features, action, affine)
+        inputs = features if self.discrete else namespace(features).concatenate([features, action], -1)
+        return self._chosen(self.mlp.apply(params, inputs, affine), action)
 
-    def min_q(
-        self, ensemble: Sequence[Params], features: Array, action: Array | None, affine: Affine = plain_affine
-    ) -> Array:
+    def min_q(self, ensemble: Sequence[Params], features: Array, action: Array | None) -> Array:
         """As `apply`, for the lowest of several networks' estimates."""
-        xp = namespace(features)
-        inputs = features if self.discrete else xp.concatenate([features, action], -1)
-        lowest = functools.reduce(xp.minimum, (self.mlp.apply(params, inputs, affine) for params in ensemble))
+        minimum = namespace(features).minimum
+        if self.discrete:
+            lowest = functools.reduce(minimum, (self.mlp.apply(params, features) for params in ensemble))
+            return self._chosen(lowest, action)
+        q = self._of_action if features.shape[-1] >= _MANY_FEATURES else self.apply
+        return functools.reduce(minimum, (q(params, features, action) for params in ensemble))
+
+    def _of_action(self, params: Params, features: Array, action: Array) -> Array:
+        """As `apply`, with the features folded into the first bias.
+
+        A compiler then computes their part once for all actions, and leaves it out of the action's gradient.
+        """
+        (weight, bias), count = params[0], features.shape[-1]
+        first = Layer(weight[count:], plain_affine(features, Layer(weight[:count], bias)))
+        return self.mlp.apply((first, *params[1:]), action)[..., 0]
+
+    def _chosen(self, outputs: Array, action: Array | None) -> Array:
         if not self.discrete:
-            return lowest[..., 0]
-        return lowest if action is None else (lowest * action).sum(-1)
+            return outputs[..., 0]
+        return outputs if action is None else (outputs * action).sum(-1)

@@ -13,6 +13,8 @@ from dropac.learner.state import Batch, TrainState
 from dropac.maths.arrays import Array
 from dropac.maths.stretch import slope_at, stretched
 
+_SHORT_ROW = 64
+
 
 @dataclass(frozen=True)
 class Critic:
@@ -66,7 +68,7 @@ def _affine_backward(saved: tuple[Array, Layer], gradient: Array) -> tuple[Array
 def _as_quick_products(x: Array, gradient: Array) -> Layer:
     """XLA's quick kernels take neither a sum nor a transposed left side. The barriers stop it from undoing this."""
     bias = optimization_barrier(jnp.ones(len(x))) @ gradient
-    if gradient.shape[1] < x.shape[1]:
+    if gradient.shape[1] < min(x.shape[1], _SHORT_ROW):
         # A few long rows are several times quicker than many short ones.
         return Layer(optimization_barrier(optimization_barrier(gradient.T) @ x).T, bias)
     return Layer(optimization_barrier(x.T) @ gradient, bias)
