@@ -1,6 +1,6 @@
 """One default on twelve logs of locomotion: against the logs, their clones and d3rlpy, under noise, and in long runs.
 
-    python benchmarks/offline_scores.py [clean] [noisy] [long] [--peers] [--kinds replay medium]
+    python benchmarks/offline_scores.py [clean] [noisy] [long] [--peers] [--tasks Ant-v5] [--kinds replay medium]
 
 Each run's result is kept beside its log, so a stopped benchmark goes on. Delete the `results` folders to start again.
 """
@@ -107,7 +107,7 @@ def peer_scores(logs, noise, options):
 
 
 def clean(options):
-    logs = [(env, kind) for env in TASKS for kind in options.kinds]
+    logs = [(env, kind) for env in options.tasks for kind in options.kinds]
     own, peers = results(ours, logs, 0, SEEDS), peer_scores(logs, 0, options)
     rows, figures, selected = [], [], []
     for (env, kind), runs in own.items():
@@ -119,12 +119,12 @@ def clean(options):
         rows.append([env, kind, *cells, f"{runs['updates'].mean():,.0f}", f"{runs['seconds'].mean():.0f}"])
     rows.append(["Mean", "", *(f"{mean:.1f}" for mean in np.mean(figures, 0)), "", ""])
     print_table(["Task", "Log", "Logged", "Clone", "dropac", *PEERS * options.peers, "Updates", "Seconds"], rows)
-    print("The online runs end at", *(f"{normalised(env, Logs(env).scores()['online']):.0f}" for env in TASKS))
+    print("The online runs end at", *(f"{normalised(env, Logs(env).scores()['online']):.0f}" for env in options.tasks))
     print(f"The policy that is kept has {np.mean(selected):.0%} of the best of the clone and four checkpoints.")
 
 
 def noisy(options):
-    logs = [(env, "replay") for env in TASKS]
+    logs = [(env, "replay") for env in options.tasks]
     own, peers = results(ours, logs, NOISE, SEEDS), peer_scores(logs, NOISE, options)
     rows = [[env, interval(normalised(env, own[env, kind]["score"])), *peers[env, kind].round()] for env, kind in logs]
     print_table([f"Replay logs at σ = {NOISE}", "dropac", *PEERS * options.peers], rows)
@@ -140,11 +140,12 @@ def main():
     parts = {part.__name__: part for part in (clean, noisy, long)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--tasks", nargs="+", default=TASKS)
     parser.add_argument("--kinds", nargs="+", default=KINDS, choices=KINDS)
     parser.add_argument("--peers", action="store_true", help="add d3rlpy's learners, which takes five times as long")
     options = parser.parse_args()
     print(hardware())
-    across_cores([Logs(env).make for env in TASKS])
+    across_cores([Logs(env).make for env in options.tasks])
     for name in options.parts:
         parts[name](options)
 

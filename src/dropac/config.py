@@ -32,7 +32,9 @@ _STEADY = {
 _DDPG = {"n_critics": 1, "target_policy_noise": 0.0, "policy_delay": 1, "tau": 0.01}
 # A log's rows never change, so values may travel faster, and the actor needs fewer steps to follow them.
 # A larger reward unit makes Q smaller, so that the critics keep up with that pace.
-_QUICK_VALUES = {"tau": 0.06, "policy_delay": 4, "reward_unit": 12.0}
+_QUICK_VALUES = {"tau": 0.12, "policy_delay": 4, "reward_unit": 12.0}
+# No new rows will show that a quicker gait falls more often, so the critics must look far enough ahead to see it.
+_LONG_HORIZON = {"gamma": 0.995}
 # With no new rows to correct it, the actor wanders between good and bad. Its long average is far steadier.
 _SAC_FROM_LOG = {"average_actor": False, "policy_tau": 0.002}
 # By (discrete, from a log). For discrete actions, the lower of two critics is so pessimistic that the policy learns to
@@ -49,6 +51,7 @@ _TEXTBOOK = {
     "batch_size": 256,
     "learning_rate": 3e-4,
     "model_lr_scale": 1.0,
+    "gamma": 0.99,
     "tau": 0.005,
     "learning_starts": 100,
     "normalise_critic": False,
@@ -205,10 +208,10 @@ class Config(
         moved = [name for name in SETTINGS if after[name] != before[name] and name != "reward_inputs"]
         reset = [name for name, setting in SETTINGS.items() if not setting.inherited]
         if from_log:
-            # A log needs its steadier defaults and its constraint, as far as the saved networks and their unit allow.
+            # A log needs its steadier defaults and its constraint, except those that give the saved Q its meaning.
             online, after = after, _resolved({"algo": self.algo} | given, discrete, from_log)
-            free = [name for name, each in SETTINGS.items() if each.change_on != "never" and name != "reward_unit"]
-            moved += [name for name in free if after[name] != online[name]]
+            free = [name for name, each in SETTINGS.items() if each.change_on != "never"]
+            moved += [name for name in free if after[name] != online[name] and name not in ("gamma", "reward_unit")]
         config = replace(self, **{name: after[name] for name in (*moved, *reset)} | changes, given=given)
         config.require_applicable(changes, discrete, from_log)
         self._require_same_networks(config, changes)
@@ -308,7 +311,7 @@ def _resolved(given: Options, discrete: bool, from_log: bool = False, actions: i
     if algo == "energy":
         values |= _STEADY
     elif from_log:
-        values |= _QUICK_VALUES
+        values |= _QUICK_VALUES | _LONG_HORIZON
     else:
         # With more joints, an actor needs more random steps before it commits to a way of moving.
         values["learning_starts"] = min(values["learning_starts"] * actions, _LONGEST_WARM_UP)

@@ -97,7 +97,7 @@ class Main:
     preset: Preset = _setting("default", "textbook is the plain algorithm: 2x256 units, batch 256, and the target td.")
     seed: Whole = _setting(0, "Seeds every random stream of the run.")
     noise: str | None = _setting(None, "Corrupts rewards on purpose, as KIND:LEVEL, such as gaussian:3.")
-    gamma: Fraction = _setting(0.99, "The discount.", "traced")
+    gamma: Fraction = _setting(0.99, "The discount. SAC, TD3 and DDPG have 0.995 from a log.", "traced")
 
 
 @_group

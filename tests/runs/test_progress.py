@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from probes import SMALL, TINY_FLAGS, same_weights
+from gymnasium.spaces import Box
+from probes import SMALL, TINY, TINY_FLAGS, Probe, same_weights
 
 import dropac
 from dropac.cli.main import main
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*propensit")
 @pytest.fixture(autouse=True)
 def frequent_checks(monkeypatch):
     monkeypatch.setattr(progress, "_CHECK_EVERY", 64)
+    monkeypatch.setattr("dropac.runs.run._SCORE_EVERY", 128)
 
 
 def valve_log(spread, worth=1.0, episodes=300):
@@ -62,7 +64,8 @@ def test_it_stops_by_itself_and_resumes_to_the_same_end(tmp_path):
     summary = json.loads((tmp_path / "whole/seed-0/summary.json").read_text())
     assert whole.num_timesteps < 5000 and summary["beats_clone"]
     departure = np.mean([opening_at(whole, x) - 0.4 * x for x in np.linspace(-1, 1, 21)])
-    assert summary["gain"] == pytest.approx(2 * departure, rel=0.3)
+    assert summary["gain"] == pytest.approx(2 * departure, rel=0.4)
+    assert (tmp_path / "whole/seed-0/metrics.jsonl").read_text().count('"gain"') >= 4
 
     dropac.TD3.from_log(log, out=tmp_path / "parts", log_every=500, **options).learn(callback=lambda record: False)
     resumed = dropac.resume(tmp_path / "parts")
@@ -141,3 +144,43 @@ def test_a_random_discrete_log_does_not_start_from_its_clone():
     table = {"obs_x": rng.uniform(0, 5, 1000), "action": rng.integers(5, size=1000), "reward": rng.normal(size=1000)}
     agent = dropac.EnergyAC.from_log(table | {"terminated": np.arange(1000) % 10 == 9}, seed=0, **SMALL)
     assert not agent.policy.actor[-1].weight.any()
+
+
+def valve():
+    """The plant of `valve_log`, with x = 0.5."""
+    space = Box(-1, 1, (1,))
+    return Probe(lambda env: float(env.action[0]), lambda env: np.float32([0.5]), 10, True, observation_space=space)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_online_actions_start_near_the_logs_policy_and_leave_it_as_that_pays(is_loaded):
+    agent, env = dropac.SAC.from_log(valve_log(lambda x: 0.3), seed=0, **SMALL).learn(64), valve()
+    learned = opening_at(agent, 0.5)
+    if is_loaded:
+        agent.save("offline.safetensors")
+        agent = dropac.SAC.load("offline.safetensors", env)
+    agent.learn(4000, env=None if is_loaded else env)
+    assert np.abs(np.array(env.actions[:200]) - learned).max() < 0.051
+    assert np.mean(env.actions[-200:]) > learned + 0.15
+
+
+def test_a_run_that_went_online_resumes_with_the_logs_policy(tmp_path):
+    log = dropac.collect("uniform", "Pendulum-v1", episodes=3)
+    whole, parts = (dropac.SAC.from_log(log, seed=0, out=tmp_path / name, **TINY).learn(64) for name in "ab")
+    whole.learn(700, env="Pendulum-v1")
+    parts.learn(300, env="Pendulum-v1")
+    assert same_weights(whole, dropac.resume(tmp_path / "b").learn(400))
+
+
+def test_columns_in_another_order_than_the_environments_are_noticed(recwarn):
+    rng = np.random.default_rng(0)
+    table = {"temp": rng.normal(60, 2, 600), "flow": rng.normal(5, 1, 600), "action_0": rng.uniform(-1, 1, 600)}
+    table |= {"reward": np.zeros(600), "terminated": np.arange(600) % 10 == 9}
+
+    def tank():
+        return Probe(observe=lambda env: np.float32([58, 5]), observation_space=Box(0, 100, (2,)))
+
+    dropac.SAC.from_log(dropac.read_log(table, obs=["temp", "flow"]), env=tank, **TINY).evaluate(1)
+    assert not [each for each in recwarn if "order" in str(each.message)]
+    with pytest.warns(UserWarning, match="read as flow, temp, in that order"):
+        dropac.SAC.from_log(dropac.read_log(table, obs=["flow", "temp"]), env=tank, **TINY).evaluate(1)

@@ -91,6 +91,7 @@ class Ope:
             say(f"Wrote {self.report}")
         if self.plot:
             plot(ranking.policies, self.plot)
+            say(f"Wrote {self.plot}")
 
     def _policies(self) -> dict[str, Any]:
         from dropac.envs.source import imported, names_code

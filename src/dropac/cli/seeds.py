@@ -131,7 +131,8 @@ def finish_runs(out: Path, jobs: list[Job], as_json: bool) -> None:
     if all(map(_has_finished, jobs)):
         say("Training has already finished. To train for longer, give a higher total with --steps.")
     else:
-        say(f"Training {executor.description}.")
+        early = " It stops by itself, usually well before the last step." if folders[0].manifest().until_done else ""
+        say(f"Training {executor.description}.{early}")
     with (
         _resume_hint(out, jobs[0].objects),
         progress_bars({job.folder.path.name: job.goal for job in jobs}) as show,

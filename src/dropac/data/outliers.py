@@ -33,7 +33,7 @@ def largest_usual(sizes: np.ndarray, known: float, gap: float) -> float:
     """Returns the largest of `sizes` below the first gap. `known` is a size that is usual, or 0 if there is none."""
     if not known and sizes.any():
         known = float(np.quantile(sizes[sizes > 0], USUAL_SHARE, method="lower"))
-    ladder = np.append(known, np.sort(sizes[sizes > known]))
+    ladder = np.append(np.float64(known), np.sort(sizes[sizes > known]))
     jumps = np.flatnonzero(ladder[1:] > gap * ladder[:-1])
     return float(ladder[jumps[0] if jumps.size else -1])
 

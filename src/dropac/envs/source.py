@@ -46,11 +46,13 @@ def resolved_id(env: _Source) -> _Source | str:
 
 def stored_id(env_id: str | None, option: str = "--env (in Python, env=)") -> str:
     """Returns the id that a file names. Refuses one that needs an import, and tells the user to give `option`."""
-    if env_id is None or ":" in env_id or _find_spec(env_id) is None:
-        trained_on = "no environment with an id" if env_id is None else repr(env_id)
+    if env_id is None:
+        raise InputError(f"The file names no environment with an id. Name one, with {option}.")
+    if ":" in env_id or _find_spec(env_id) is None:
+        module = "" if ":" in env_id else f" Put the module that registers it first, as in module:{env_id}."
         raise InputError(
-            f"The file names {trained_on}, and a saved file never causes an import. "
-            f"Name the environment again, with {option}."
+            f"The file names {env_id!r}, and a saved file never causes an import. "
+            f"Name the environment again, with {option}.{module}"
         )
     return env_id
 
@@ -179,9 +181,9 @@ def _make_by_id(env_id: str, env_kwargs: Mapping[str, object]) -> AnyEnv:
     except InputError:
         raise
     except Exception as error:
-        remedy = "Give a Gymnasium id, or module:Id for your own, with the arguments that it takes."
+        remedy = "Give a Gymnasium id, or module:Id if a module registers it, with the arguments that it takes."
         raise InputError(
-            f"Cannot make the environment {env_id!r}: {type(error).__name__}: {str(error).rstrip('.')}. {remedy}"
+            f"Cannot make the environment {env_id!r}: {type(error).__name__}: {str(error).rstrip('.?')}. {remedy}"
         ) from error
 
 

@@ -51,8 +51,9 @@ class BehaviourConstraint:
             # A bounded pull against an absolute distance comes to rest at a quantile of the state's logged actions.
             # So however wrong Q is, the actor moves only as far as the log varies there.
             firmness = _FIRMNESS * jnp.minimum(narrowness / _NARROW, 1)
-            return (_pull(inputs.q, sample) * sample - firmness * jnp.abs(distance)).sum(-1)
-        q = inputs.q(sample)
+            q = (_pull(inputs.q, sample) * sample - firmness * jnp.abs(distance)).sum(-1)
+        else:
+            q = inputs.q(sample)
         if inputs.guide is not None:
             guide = jnp.where(jnp.isnan(inputs.guide), jax.lax.stop_gradient(mode), inputs.guide)
             beyond = jnp.maximum(jnp.abs(mode - guide) - inputs.departure / 2, 0)

@@ -73,6 +73,6 @@ def _draw_weights(axes: "Axes", result: Evaluation) -> None:
     if len(powers):
         axes.hist(powers, bins=30, range=(min(powers.min(), -1), max(powers.max(), 1)), color=_BLUE)
     axes.axvline(0, color=_GREY, linestyle="--")
-    zeros = f" ({result.episodes - len(powers):,} are 0)" if len(powers) < result.episodes else ""
+    zeros = f" (weights of 0: {result.episodes - len(powers):,})" if len(powers) < result.episodes else ""
     axes.set(xlabel=f"log₁₀ of an episode's weight{zeros}", ylabel="Episodes")
     axes.set_title(f"Effective sample size {result.effective_sample_size:,.1f} of {result.episodes:,}")

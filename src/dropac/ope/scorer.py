@@ -142,7 +142,7 @@ class Scorer:
             self.left_out and f"Episodes left out because a policy was trained or selected on them: {self.left_out:,}.",
             ended_early
             and f"Episodes with a time limit below {horizon(log):,}, which count up to it: {ended_early:,}.",
-            unfinished and f"Unfinished episodes, for which those that go on past the same step stand: {unfinished:,}.",
+            unfinished and f"Unfinished episodes: {unfinished:,}. Longer episodes stand in for their missing steps.",
             values.source == "given" and "The interval of dm leaves out the error of the Q̂ that was given.",
         ]
         return [note for note in notes if isinstance(note, str)]

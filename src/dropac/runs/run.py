@@ -23,6 +23,7 @@ from dropac.runs.signals import deferred_signals
 from dropac.runs.sinks import Watcher, require_tensorboard, tensorboard
 from dropac.runs.starting import UserObjects, objects_to_resume_with, require_nothing_to_lose, resolved_controller
 from dropac.runs.summary import Summary, draw_curve, final_score, last_fifth
+from dropac.training.exploration import Actor, Anchor
 from dropac.training.loop import Loop, Record, Scorer
 from dropac.training.rollouts import Episodes, Score
 from dropac.training.sources import Collector
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 FINAL_EPISODES = 10
 MOST_UPDATES = 100_000
 """A run that chooses its own number of steps stops here at the latest."""
+_SCORE_EVERY = 2048
 _RULE_EXCEPTIONS = 0.05
 """A discrete log follows a rule if its clone misses a smaller share of its actions than this."""
 
@@ -74,7 +76,7 @@ class Run:
                 run.loop.start_from_random()
             else:
                 run._start_from(start)
-            run._start_collecting()
+            run._start_collecting(after_log=bool(start and start.seen))
         return run
 
     @classmethod
@@ -187,9 +189,9 @@ class Run:
         self.close()
         self.envs = envs
         self.objects = self.objects._replace(env=env)
+        self._start_collecting(after_log=self.progress is not None)
         self.progress = None
         self.until_done = False
-        self._start_collecting()
         self._save_now()
 
     def replace_replay(self, replay: Replay) -> None:
@@ -252,7 +254,7 @@ class Run:
         self.loop.start_from_policy(policy)
         self.from_policy = True
 
-    def _start_collecting(self) -> Collector:
+    def _start_collecting(self, after_log: bool = False) -> Collector:
         stepper = self.envs.open()
         stepper.serve(self.loop.spaces)
         if not stepper.spaces.actions.covers(stepper.own_spaces.actions):
@@ -263,11 +265,16 @@ class Run:
             )
         controller = None if self.objects.warmup_policy is None else resolved_controller(self.objects.warmup_policy)
         collector = Collector(stepper, self.loop.learner, self.config.seed, controller)
+        if after_log:
+            # The policy knows only the states that the log visited, and exploration would take it away from them.
+            policy = self.loop.policy()
+            anchor = Anchor(Actor(policy.actor, policy.encoder), self.steps + self.config.learning_starts)
+            collector.explorer.hold_near(anchor)
         self.loop.collect_with(collector, id_of(self.objects.env))
         return collector
 
     def _restore_collector(self, tree: dict[str, Any]) -> None:
-        collector = self._start_collecting()
+        collector = self._start_collecting(after_log=bool(tree.get("anchor")))
         # Restoring resets the environment, and hardware must not stand reset while the update compiles.
         self.loop.engine.compile(self.loop.stats, self.loop.replay)
         if not collector.restore(tree):
@@ -336,7 +343,14 @@ class Run:
         if self.until_done and progress and (self.steps >= self.goal or progress.has_settled(self.loop)):
             self.goal = self.steps
             progress.conclude(self.loop)
+        elif self.until_done and progress and self.steps % _SCORE_EVERY == 0 and self._scores_often():
+            records.append({"kind": "eval", "step": self.steps} | progress.score(self.loop))
         return records
+
+    def _scores_often(self) -> bool:
+        """A run that stops by itself is short, and a score from its log is cheap."""
+        has_env = self.objects.env is not None or self.objects.eval_env is not None
+        return self.recorder is not None and not has_env and "eval_every" not in self.config.given
 
     def _save_after(self, error: BaseException, records: list[Record], record: Watcher) -> None:
         """Saves what came before an error. The outcome becomes a note on the error, so that it never hides it."""

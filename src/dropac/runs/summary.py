@@ -52,6 +52,8 @@ def last_policy_mean(summary: Summary) -> float | None:
 def denoising_in_words(unexplained: float | None, eta: float) -> str | None:
     if unexplained is None:
         return None
+    if unexplained < 0.005:
+        return "The reward model explains the rewards, so they have no noise to remove."
     return (
         f"The reward model could not explain {unexplained:.0%} of the reward's variation. "
         f"The critic keeps {eta:.0%} of that part (η = {eta:.2f})."

@@ -12,7 +12,7 @@ from dropac.errors import TrainingError
 from dropac.inference.actions import Actions
 from dropac.inference.encoder import Encoder
 from dropac.inference.history import Memory
-from dropac.inference.network import Params
+from dropac.inference.network import Params, as_params
 from dropac.inference.policy import masked
 from dropac.learner.learner import Learner
 from dropac.maths.distributions import Categorical
@@ -27,6 +27,18 @@ class Actor(NamedTuple):
 
     params: Params
     encoder: Encoder
+
+    @classmethod
+    def from_tree(cls, tree: Sequence[Any]) -> "Actor":
+        return cls(as_params(tree[0]), Encoder(*tree[1]))
+
+
+class Anchor(NamedTuple):
+    """The policy that was learned from a log. Online, it takes the controller's place in a safe start."""
+
+    actor: Actor
+    standard_until: int
+    """The episodes that end before this step set the standard."""
 
 
 class Choice(NamedTuple):
@@ -58,6 +70,13 @@ class Explorer:
         """Kept through a resume without the controller, for a later one with it."""
         self.may_search = config.reward_search and not (config.late_rewards or config.hindsight or self.controller)
         self.search: RewardSearch | None = None
+        self.anchor: Anchor | None = None
+
+    def hold_near(self, anchor: Anchor) -> None:
+        """Begins a safe start from a learned policy, unless the user's controller gives one."""
+        if self.controller is None:
+            self.anchor = anchor
+            self.safe_start = SafeStart()
 
     def choose(self, actor: Actor | None, episodes: Episodes, is_first: list[bool], step: int) -> Choice:
         """Returns the actions for what the environments show now. `actor` is None during warm-up."""
@@ -72,6 +91,8 @@ class Explorer:
         """Tells the search and the safe start what came of the last choice."""
         if self.search is None and self.safe_start is None:
             return
+        if self.anchor is not None:
+            warming_up = step < self.anchor.standard_until
         for index, (unit, outcome) in enumerate(zip(choice.units, episodes.last_transitions, strict=True)):
             if outcome is not None and self.search is not None:
                 self.search.observe(unit[:0] if self.discrete else unit, outcome.reward, outcome.terminated)
@@ -105,6 +126,7 @@ class Explorer:
             "memory": self.memory,
             "search": self.search and vars(self.search),
             "safe_start": saved and vars(saved),
+            "anchor": self.anchor,
         }
 
     def restore(self, tree: dict[str, Any]) -> None:
@@ -112,6 +134,10 @@ class Explorer:
         self.memory = Memory(*tree["memory"]) if tree.get("memory") else None
         self.search = RewardSearch(**tree["search"]) if tree.get("search") else None
         saved = SafeStart(**tree["safe_start"]) if tree.get("safe_start") else None
+        if anchor := tree.get("anchor"):
+            self.anchor = Anchor(Actor.from_tree(anchor[0]), anchor[1])
+            self.safe_start = saved
+            return
         if saved is not None and self.controller is None and saved.departure < FULL_DEPARTURE:
             warnings.warn("This run was still held near your controller. Pass warmup_policy= again.", stacklevel=7)
         self.safe_start = saved if self.controller else None
@@ -126,6 +152,10 @@ class Explorer:
             guides = self.controller.act(stepper.observations, is_first, actions, masks)
             own = None if actor is None else self._draw(self._head(actor, values, step), masks)
             return self._near(guides, own)
+        if self.anchor is not None and actor is not None:
+            anchored = masked(np.atleast_2d(self._head(self.anchor.actor, values, step)), masks)
+            own = self._draw(self._head(actor, values, step), masks)
+            return self._near(self.distribution.mode(anchored), own)
         # Only an untrained actor needs the search, and only such a run warms up at its first step.
         if step == 0 and actor is None and self.may_search and masks is None:
             self.search = RewardSearch()

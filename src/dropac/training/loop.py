@@ -17,7 +17,6 @@ import optax
 
 from dropac.data.replay import Replay
 from dropac.errors import TrainingError
-from dropac.inference.encoder import Encoder
 from dropac.inference.network import Params, as_params
 from dropac.inference.policy import Policy
 from dropac.inference.spaces import Spaces
@@ -83,9 +82,8 @@ class LoopState:
 
     @classmethod
     def from_tree(cls, tree: dict[str, Any]) -> "LoopState":
-        params, encoder = tree["actor"]
         typed: dict[str, Any] = {
-            "actor": Actor(as_params(params), Encoder(*encoder)),
+            "actor": Actor.from_tree(tree["actor"]),
             "reward_model": tree["reward_model"] and as_params(tree["reward_model"]),
             "pace": Pace(*tree["pace"]),
         }

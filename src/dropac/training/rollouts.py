@@ -177,11 +177,14 @@ def evaluate(
     stepper.serve(policy.spaces)
     rng = stream(seed, Purpose.PREDICTION) if stochastic else None
     policy = replace(policy, spaces=stepper.spaces)
+    by_position = policy.spaces.observations.schema is not None and len(stepper.own_spaces.observations.parts) == 1
     memory = None
 
     def act(episodes: Episodes) -> np.ndarray:
         nonlocal memory
         values, masks = stepper.values, stepper.masks
+        if by_position and episodes.is_first[0]:
+            _warn_of_other_order(policy, values[0])
         if policy.history:
             actions, memory = policy.act_from(policy.history.seeing(memory, values, episodes.is_first), rng, masks)
             return actions
@@ -201,6 +204,23 @@ def evaluate(
         "observed_returns": observed,
         "lengths": [episode.length for episode in episodes],
     } | outcomes([episode._asdict() for episode in episodes])
+
+
+def _warn_of_other_order(policy: Policy, values: np.ndarray) -> None:
+    """An array's elements have no names, so only their values can show that a log's columns are in another order."""
+    layout, encoder = policy.spaces.observations, policy.encoder
+    names = [column.name for column in layout.columns]
+    count = len(names)
+    if any(layout.categories[:count]) or all(name[-1].isdigit() for name in names):
+        return
+    is_far = abs(values[:count] - encoder.mean[:count]) * encoder.inverse_spread[:count] > encoder.limit[:count]
+    if is_far.any():
+        warnings.warn(
+            f"The environment's observation is read as {', '.join(names)}, in that order, and its "
+            f"{names[is_far.argmax()]} is then far from any value in the log. If its order is another, this score is "
+            "wrong: train again, with --obs in the environment's order.",
+            stacklevel=1,
+        )
 
 
 def outcomes(episodes: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:

@@ -45,7 +45,7 @@ class RewardSearch:
         elif terminated:
             self.finds = _FINDS_NEEDED
         else:
-            self.first_steps.append(np.append(features, reward))
+            self.first_steps.append(np.append(features, np.float64(reward)))
             if len(self.first_steps) >= max(_FEWEST_STEPS_TO_JUDGE, 4 * len(features)):
                 self._judge()
 

@@ -22,6 +22,8 @@ LIBRARIES = {
     | {"terminated": ENDS, "truncated": CUT, "done": ENDS | CUT, "action_prob": PROB},
     "RLlib": {"obs": OBS, "new_obs": OBS + 2, "actions": ACTION, "rewards": REWARD, "eps_id": [7, 7, 9, 9]}
     | {"t": [0, 1, 0, 1], "terminateds": ENDS, "truncateds": CUT, "action_logp": LOGP, "action_dist_inputs": OBS},
+    "ReAgent": {"obs": OBS, "action": ACTION, "reward": REWARD, "mdp_id": [7, 7, 9, 9], "sequence_number": [0, 1, 0, 1]}
+    | {"next_obs": OBS + 2, "terminated": ENDS, "truncated": CUT, "action_probability": np.exp(LOGP)},
 }
 
 

@@ -55,3 +55,11 @@ def test_yes_and_no_are_proposed_as_a_reward_or_an_observation_and_never_as_a_cl
     with pytest.raises(InputError) as caught:
         read_log(table.assign(bought=np.where(BOUGHT, "yes", "no")))
     assert caught.value.keywords == {"columns": {"reward": "bought"}, "obs": ["age", "member"], "one_step": True}
+
+
+@pytest.mark.parametrize(("action", "decoy"), [("steam_valve", "operator"), ("item_id", "user_item_affinity_3")])
+def test_the_proposed_action_is_not_a_column_that_only_resembles_one(action, decoy):
+    table = TABLE.rename(columns={"action": action}).assign(**{decoy: TABLE.age % 3})
+    with pytest.raises(InputError) as caught:
+        read_log(table)
+    assert caught.value.keywords["columns"] == {"action": action}

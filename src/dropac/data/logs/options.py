@@ -20,10 +20,10 @@ Ends = Literal["terminated", "truncated"]
 ActionKind = Literal["discrete", "continuous"]
 DecimalMark = Literal[".", ","]
 
-# After the standard name come those of D4RL, Minari, Tianshou, RLlib and Open Bandit Pipeline, and other usual ones.
+# After the standard name come those of D4RL, Minari, Tianshou, RLlib, ReAgent and Open Bandit Pipeline, and others.
 SINGLE_ROLES = {
     "reward": ("reward", "rewards", "rew"),
-    "episode": ("episode", "eps_id"),
+    "episode": ("episode", "eps_id", "mdp_id"),
     "step": ("step",),
     "order": (),
     "time": (),

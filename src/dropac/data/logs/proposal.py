@@ -21,7 +21,7 @@ _REWARD_WORDS = (
 )
 _ACTION_WORDS = (
     "action treatment treat treated arm trt rx decision offer variant intervention campaign choice therapy drug dose "
-    "discount item segment group assigned condition price"
+    "valve throttle torque command cmd control setpoint discount item segment group assigned condition price"
 )
 _CLUSTER_NAME = re.compile(r"(user|customer|client|patient|subject|account|member|household)(_?(id|no|number))?")
 _ID_NAME = re.compile(r"(.*_)?(id|uuid|rownames)")
@@ -122,9 +122,10 @@ def _rank(name: str, ranked_words: str) -> int:
 def _action(names: list[str], samples: dict[str, Cells]) -> str:
     """Returns the column with the likeliest name, or else the last full one of a few words or numbers."""
 
-    def likelihood(name: str) -> tuple[int, bool, np.bool_]:
-        cells = samples[name]
-        return _rank(name, _ACTION_WORDS), not np.isnan(cells.numbers_or_gaps).any(), np.isinf(cells.numbers).any()
+    def likelihood(name: str) -> tuple[int, bool, bool, np.bool_]:
+        cells, rank = samples[name], _rank(name, _ACTION_WORDS)
+        is_full = not np.isnan(cells.numbers_or_gaps).any()
+        return rank, bool(rank and _ID_NAME.fullmatch(name)), is_full, np.isinf(cells.numbers).any()
 
     choices = [
         name for name in names if _rank(name, _ACTION_WORDS) or 1 < len(samples[name].text.labels) <= _MOST_ACTIONS

@@ -151,10 +151,13 @@ def cut_recording(table: Table, roles: Roles, others: Iterable[Cells], options: 
     starts = np.concatenate([[0], np.flatnonzero(last) + 1])
     unfinished = (np.diff(starts) < length) & ~terminated[last]
     of_units = f" of {len(ids):,} units in {columns['episode']!r} ({listed(map(str, ids))})" if ids is not None else ""
-    longest = f" (the longest is {times.duration_in_words(line.steps[is_gap].max())})" if is_gap.any() else ""
+    gaps = "It has no gaps."
+    if is_gap.any():
+        longest = times.duration_in_words(line.steps[is_gap].max())
+        gaps = f"Gaps, which no transition crosses: {is_gap.sum():,} (the longest is {longest})."
     table.notes.add(
         f"The log is read as a recording{of_units}, with its time in {columns['time']!r} and a row every "
-        f"{times.duration_in_words(interval)}. Gaps, which no transition crosses: {is_gap.sum():,}{longest}."
+        f"{times.duration_in_words(interval)}. {gaps}"
     )
     table.notes.add(
         f"It is cut into {len(starts) - 1:,} episodes of {length:,} steps, so a value is that of so many steps. "

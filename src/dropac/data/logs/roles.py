@@ -110,6 +110,8 @@ def _usual_names(role: str, names: Sequence[str], options: ReadOptions) -> list[
     if role == "step" and "eps_id" in names:
         # `t` is RLlib's step. Elsewhere it is often a time.
         usual.append("t")
+    if role == "step" and "mdp_id" in names:
+        usual.append("sequence_number")
     if role in PROPENSITY_ROLES:
         is_settled = options.says_which_propensities or any(name in names for name in PROPENSITY_ROLES)
         usual[1:] = [] if is_settled else _without(usual[1:], map(column_name, options.obs))

@@ -179,6 +179,12 @@ def _require_same_units(log: Log, actions: Actions, owner: str) -> None:
             f"{share:.0%} of the log's actions lie outside the {owner}'s {actions}: they run from "
             f"{log.actions.min():.4g} to {log.actions.max():.4g}. Convert them to its units, or clip them if it does."
         )
+    if share and owner == "policy":
+        warnings.warn(
+            f"{share:.1%} of the log's actions lie outside the saved policy's {actions}, and count as its bounds. "
+            "For a wider range, train a new policy on all the logs.",
+            stacklevel=1,
+        )
 
 
 def _with_parts(own: ObservationLayout, env: ObservationLayout) -> ObservationLayout:
