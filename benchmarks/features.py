@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import hardware, print_table, wall_seconds
+from harness import HERE, hardware, print_table, wall_seconds
 from one_step_speed import write_wide_trial
 
 import dropac
@@ -156,6 +156,7 @@ FEATURES = {
     "history": partial(train, history=4, smoothness=1),
     "action-delay": partial(train, action_delay=4),
     "safe-start": partial(train, warmup_policy="run"),
+    "hindsight": partial(train, env="plants:Carriage"),
     "masks": partial(train, env="Taxi-v4", agent="EnergyAC"),
     "resume": resume,
     "evaluate": evaluate,
@@ -192,7 +193,7 @@ def main():
     parser.add_argument("features", nargs="*", default=list(FEATURES), help=", ".join(FEATURES))
     names = parser.parse_args().features
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        os.environ["XDG_CACHE_HOME"] = folder
+        os.environ |= {"XDG_CACHE_HOME": folder, "PYTHONPATH": str(HERE)}
         rows = list(start_up())
         wall_seconds(f"train {TASK} --steps 10000 --out run", ".")
         rows += map(timed, names)

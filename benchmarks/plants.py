@@ -1,4 +1,4 @@
-"""Plants as a control engineer meets them, each with the controller that runs it today."""
+"""Plants as a control engineer meets them, and the controllers that run them today."""
 
 import gymnasium as gym
 import numpy as np
@@ -104,3 +104,27 @@ class LateCheetah(gym.Wrapper):
     def step(self, action):
         self.pending.append(action)
         return self.env.step(self.pending.pop(0))
+
+
+class Carriage(gym.Env):
+    """A carriage on a table, with a goal interface. Each of 50 steps costs 1, unless it ends near the goal."""
+
+    observation_space = gym.spaces.Dict(dict.fromkeys(("achieved_goal", "desired_goal"), gym.spaces.Box(-1, 1, (2,))))
+    action_space = gym.spaces.Box(-1, 1, (2,))
+
+    def compute_reward(self, achieved, desired, info):
+        return -1.0 * (np.linalg.norm(achieved - desired, axis=-1) > 0.1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal = self.np_random.uniform(-1, 1, (2, 2)).astype(np.float32)
+        self.age = 0
+        return self._shown(), {}
+
+    def step(self, action):
+        self.place = np.clip(self.place + 0.1 * action, -1, 1)
+        self.age += 1
+        return self._shown(), float(self.compute_reward(self.place, self.goal, {})), False, self.age == 50, {}
+
+    def _shown(self):
+        return {"achieved_goal": self.place, "desired_goal": self.goal}

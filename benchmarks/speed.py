@@ -1,6 +1,6 @@
 """Speed and memory, with the peer timed in the same run. Run it on an idle machine.
 
-python benchmarks/speed.py [throughput] [rltools] [demo] [capacity] [million]
+python benchmarks/speed.py [equal] [throughput] [rltools] [demo] [capacity] [million]
 """
 
 import argparse
@@ -15,15 +15,29 @@ from pathlib import Path
 import numpy as np
 import psutil
 from harness import COMMAND, hardware, print_table, ratio, run_peer, steps_a_second, wall_seconds
+from scipy.stats import gmean
 
 import dropac
 
 HOPPER = "Hopper-v5"
+TASKS = ("Pendulum-v1", HOPPER, "Walker2d-v5", "Humanoid-v5")
 
 
-def warmed(algo, **options):
-    agent = getattr(dropac, algo)(HOPPER, device="cpu", seed=0, **options)
+def warmed(algo, env=HOPPER, **options):
+    agent = getattr(dropac, algo)(env, device="cpu", seed=0, **options)
     return agent.learn(agent.config.learning_starts + 320)
+
+
+def equal(repeats):
+    """Textbook SAC against SBX's, which has the same sizes. Repeats are interleaved, after compilation."""
+    ratios = []
+    for env in TASKS:
+        agent = warmed("SAC", env, preset="textbook")
+        peer = partial(run_peer, "sb3", "sb3_train", task="throughput", algo="SAC", env=env, warm=420, steps=1600)
+        ours, theirs = np.transpose([(steps_a_second(agent, 1600), peer()["steps_a_second"]) for _ in range(repeats)])
+        ratios.append(np.median(ours / theirs))
+        yield f"{env}, steps a second", ratio(ours, theirs)
+    yield "geometric mean", f"{gmean(ratios):.2f}×"
 
 
 def throughput(repeats):
@@ -94,7 +108,7 @@ def million(repeats):
 
 
 def main():
-    parts = {part.__name__: part for part in (throughput, rltools, demo, capacity, million)}
+    parts = {part.__name__: part for part in (equal, throughput, rltools, demo, capacity, million)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--repeats", type=int, default=5)
