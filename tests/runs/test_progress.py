@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
-from probes import SMALL, TINY, TINY_FLAGS, Probe, same_weights
+from probes import SMALL, TINY, TINY_FLAGS, Probe, same_weights, stored_rows
 
 import dropac
 from dropac.cli.main import main
@@ -184,3 +184,11 @@ def test_columns_in_another_order_than_the_environments_are_noticed(recwarn):
     assert not [each for each in recwarn if "order" in str(each.message)]
     with pytest.warns(UserWarning, match="read as flow, temp, in that order"):
         dropac.SAC.from_log(dropac.read_log(table, obs=["flow", "temp"]), env=tank, **TINY).evaluate(1)
+
+
+def test_random_actions_leave_the_actor_free_only_if_they_fill_their_space():
+    def narrowness(dimensions):
+        log = dropac.collect("uniform", Probe(action_space=Box(-1, 1, (dimensions,))), episodes=100)
+        return stored_rows(dropac.SAC.from_log(log, **TINY).learn(1)).constraint.mean()
+
+    assert narrowness(1) < 0.01 and narrowness(8) == pytest.approx(0.3)

@@ -18,6 +18,10 @@ from dropac.inference.spaces import Spaces
 from dropac.maths.distributions import Distribution, SquashedGaussian
 
 _LEAST_NARROWNESS = 0.005
+_SPARSE_NARROWNESS = 0.3
+"""The least at which the constraint keeps the actor within the logged actions."""
+_SPARSE_LEVELS = 4
+"""A log is sparse if its rows would fill a grid of only this many levels in each dimension of the action."""
 _MOST_OUT_OF_BOUNDS = 1 / 3
 """The share of logged actions that may lie outside an environment's bounds, as noise does before it is clipped."""
 
@@ -237,6 +241,8 @@ def _narrowness(log_mu: np.ndarray, dimensions: int) -> float:
     """Returns the share of a uniform policy's variance that the logging policy lacks, going by their entropies.
 
     A log that tries every action needs no constraint, and one would only pull the policy to the middle of the box.
+    With many dimensions, even random actions cannot try them all, and the actor would follow the critics' errors.
     """
     divergence_from_uniform = max(log_mu.mean() / dimensions + np.log(2), 0)
-    return max(1 - np.exp(-2 * divergence_from_uniform), _LEAST_NARROWNESS)
+    sparseness = min(_SPARSE_LEVELS / len(log_mu) ** (1 / dimensions), 1)
+    return max(1 - np.exp(-2 * divergence_from_uniform), _SPARSE_NARROWNESS * sparseness, _LEAST_NARROWNESS)
