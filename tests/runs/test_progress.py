@@ -153,12 +153,12 @@ def valve():
 
 
 @pytest.mark.parametrize("is_loaded", [False, True])
-def test_online_actions_start_near_the_logs_policy_and_leave_it_as_that_pays(is_loaded):
+def test_online_actions_start_near_the_logs_policy_and_leave_it_as_that_pays(is_loaded, tmp_path):
     agent, env = dropac.SAC.from_log(valve_log(lambda x: 0.3), seed=0, **SMALL).learn(64), valve()
     learned = opening_at(agent, 0.5)
     if is_loaded:
-        agent.save("offline.safetensors")
-        agent = dropac.SAC.load("offline.safetensors", env)
+        agent.save(tmp_path / "offline.safetensors")
+        agent = dropac.SAC.load(tmp_path / "offline.safetensors", env)
     agent.learn(4000, env=None if is_loaded else env)
     assert np.abs(np.array(env.actions[:200]) - learned).max() < 0.051
     assert np.mean(env.actions[-200:]) > learned + 0.15
