@@ -129,3 +129,11 @@ def test_a_log_names_its_marks_by_row_and_keeps_a_fine_that_ends_an_episode():
     messages = " ".join(str(each.message) for each in caught)
     assert "-9999 in 2 rows, first in data row 13" in messages and "level is -9999 in data row 21" in messages
     assert 1 / agent.policy.encoder.inverse_spread[0] == pytest.approx(1, abs=0.2)
+
+
+def test_a_number_that_is_mostly_zero_is_scaled_by_its_spikes_and_the_others_by_their_spread():
+    def observe(env):
+        return np.float32([7 * (env.steps % 50 == 1), 7 * (env.steps % 10 == 1), env.np_random.normal(0, 7)])
+
+    agent = dropac.SAC(Probe(observe=observe, length=1000), **TINY).learn(1000)
+    assert agent.policy.encoder(np.float32([7, 7, 7])) == pytest.approx([1.4, 1.4, 1], abs=0.12)

@@ -34,6 +34,8 @@ class Statistics:
         self.categories = self.history.stacked_categories or self.layout.categories
         self._one_hot = Encoder.identity(self.categories)
         self.observations = Moments.empty(len(self._one_hot.mean))
+        self.zeros: np.ndarray | None = np.zeros(len(self.categories), np.int64)
+        """How often each value was exactly 0. None for a run from an older file, which keeps its scaling."""
         self.rewards = Moments.empty()
         self.usual_rewards = Moments.empty()
         """Without the rare large ones."""
@@ -55,6 +57,8 @@ class Statistics:
         total = self.observations.total + len(rows.reward)
         values, wild_readings = self.readings.tamed(rows.observation, self.categories, total)
         self.observations = self.observations.merged(self._one_hot.moments(values))
+        if self.zeros is not None:
+            self.zeros = self.zeros + (values == 0).sum(0)
         terminated = rows.terminated > 0
         has_endings = bool(terminated.any())
         self.model_has_signal |= has_endings
@@ -104,6 +108,7 @@ class Statistics:
     def to_tree(self) -> dict[str, Any]:
         return {
             "observations": self.observations,
+            "zeros": self.zeros,
             "rewards": self.rewards,
             "usual_rewards": self.usual_rewards,
             "last_rewards": self.last_rewards,
@@ -118,6 +123,7 @@ class Statistics:
 
     def restore(self, tree: dict[str, Any]) -> None:
         self.observations = Moments(*tree["observations"])
+        self.zeros = tree.get("zeros")
         self.rewards = Moments(*tree["rewards"])
         self.last_rewards = tree["last_rewards"] and Moments(*tree["last_rewards"])
         self.value_offset = tree["value_offset"]
@@ -169,4 +175,17 @@ class Statistics:
     def _encoder(self) -> Encoder:
         if not self.config.normalise_observations:
             return self.history.unscaled(self.layout.unscaled_encoder())
-        return Encoder.standardising(self.observations.mean, self.observations.spread(), self.categories)
+        spread = self.observations.spread() / self._damping()
+        return Encoder.standardising(self.observations.mean, spread, self.categories)
+
+    def _damping(self) -> np.ndarray | float:
+        """Returns a factor for each feature, which is below 1 for a number that is mostly 0, such as a contact force.
+
+        Its standard deviation is far below the size of its spikes, and many such spikes would drown the other features.
+        With this factor, a spike has the same size however rare it is.
+        """
+        if self.zeros is None or not self.zeros.any():
+            return 1.0
+        share = 1 - self.zeros / self.observations.total
+        is_damped = (share > 0) & (np.array(self.categories) == 0)
+        return np.repeat(np.where(is_damped, np.sqrt(np.minimum(2 * share, 1)), 1), np.maximum(self.categories, 1))
