@@ -87,7 +87,7 @@ def draw_curve(folders: list[RunFolder], path: Path) -> None:
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     if axes.lines:
-        axes.legend(frameon=False)
+        figure.legend(frameon=False, loc="outside lower center", ncols=3, fontsize="small")
     write_atomically(path, lambda draft: figure.savefig(draft, format="png", metadata={"Title": _SIGNATURE}))
 
 

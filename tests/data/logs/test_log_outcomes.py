@@ -63,3 +63,16 @@ def test_the_proposed_action_is_not_a_column_that_only_resembles_one(action, dec
     with pytest.raises(InputError) as caught:
         read_log(table)
     assert caught.value.keywords["columns"] == {"action": action}
+
+
+def test_a_librarys_step_is_not_proposed_as_an_observation():
+    with pytest.raises(InputError) as caught:
+        read_log(TABLE.assign(mdp_id=TABLE.index // 10, sequence_number=TABLE.index % 10))
+    assert caught.value.keywords == {"obs": ["age"]}
+
+
+def test_the_proposal_for_a_table_with_next_observations_can_be_read():
+    table = TABLE.assign(next_age=TABLE.age + 1, time_diff=1, terminated=True)
+    with pytest.raises(InputError) as caught:
+        read_log(table)
+    assert read_log(table, **caught.value.keywords).values.shape == (200, 1)

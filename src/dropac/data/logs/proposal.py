@@ -9,7 +9,7 @@ import numpy as np
 from dropac.data.logs.cells import Cells
 from dropac.data.logs.options import FLAG_ROLES, SEQUENCE_ROLES, ReadOptions, as_patterns
 from dropac.data.logs.recordings import is_recording, recording_columns
-from dropac.data.logs.roles import is_rarely_a_feature, looks_like_propensity, next_step_columns
+from dropac.data.logs.roles import is_rarely_a_feature, library_steps, looks_like_propensity, next_step_columns
 from dropac.data.logs.table import Table
 from dropac.errors import InputError
 
@@ -70,6 +70,7 @@ def _samples(table: Table) -> dict[str, Cells]:
 def _proposed(table: Table, samples: dict[str, Cells], options: ReadOptions) -> dict[str, Any]:
     """Raises `ValueError` if no column could be the reward or the action."""
     taken = {name for role in ("reward", "action", "cost", "cluster") for name in _having(role, samples, options)}
+    taken |= set(library_steps(samples))
     free = [name for name in samples if name not in taken and not is_rarely_a_feature(name)]
     has_episodes = options.time_limit or any(
         _having(role, samples, options) for role in ("episode", "step", "time", *FLAG_ROLES)
@@ -150,6 +151,9 @@ def _observations(free: list[str], samples: dict[str, Cells], reward: str | None
     outcomes = {name for name in order[first_outcome:] if _rank(name, _REWARD_WORDS)} | set(next_step_columns(order))
     names = [name for name in free if name not in outcomes and not _ID_NAME.fullmatch(name)]
     names = [name for name in names if not _names_people(samples[name])]
+    # Reading refuses observations of which only some have a next value.
+    with_next = set(next_step_columns(order).values())
+    names = [name for name in names if name in with_next] or names
     return ["*"] if is_partial or not names else as_patterns(names)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -104,14 +104,16 @@ def _single_columns(names: Sequence[str], options: ReadOptions) -> dict[str, str
     return found
 
 
+def library_steps(names: Container[str]) -> list[str]:
+    """Returns RLlib's or ReAgent's name for the step, if that library wrote the table. Elsewhere it may be a time."""
+    return [step for episode, step in (("eps_id", "t"), ("mdp_id", "sequence_number")) if episode in names]
+
+
 def _usual_names(role: str, names: Sequence[str], options: ReadOptions) -> list[str]:
     """Returns the names to try for a role that the user did not map, less those that mean something else here."""
     usual = list(SINGLE_ROLES[role])
-    if role == "step" and "eps_id" in names:
-        # `t` is RLlib's step. Elsewhere it is often a time.
-        usual.append("t")
-    if role == "step" and "mdp_id" in names:
-        usual.append("sequence_number")
+    if role == "step":
+        usual += library_steps(names)
     if role in PROPENSITY_ROLES:
         is_settled = options.says_which_propensities or any(name in names for name in PROPENSITY_ROLES)
         usual[1:] = [] if is_settled else _without(usual[1:], map(column_name, options.obs))
