@@ -7,14 +7,13 @@ twice, and its steps are counted in frames. Results are kept in build/benchmarks
 """
 
 import argparse
-import json
 import os
 import time
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
-from harness import SCRATCH, across_cores, hardware, interval, print_table
+from harness import SCRATCH, across_cores, hardware, interval, kept_in, print_table
 
 import dropac
 
@@ -46,11 +45,7 @@ def train(task, steps, std, seed, **settings):
 
 def kept(*arguments):
     """Returns the run's result, from its file if it has one."""
-    file = SCRATCH / "breadth" / "-".join(map(str, arguments))
-    if not file.exists():
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(train(*arguments)))
-    return json.loads(file.read_text())
+    return kept_in(SCRATCH / "breadth" / "-".join(map(str, arguments)), train, *arguments)
 
 
 def results(task, steps, options, std=0):

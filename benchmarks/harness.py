@@ -33,6 +33,14 @@ def across_cores(calls):
         return list(pool.map(operator.call, calls))
 
 
+def kept_in(file, run, *arguments):
+    """The result of `run`, which is kept in `file` as JSON, so that a stopped benchmark goes on."""
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(run(*arguments)))
+    return json.loads(file.read_text())
+
+
 def interval(values, digits=0):
     """The mean ± the half-width of its 95% interval."""
     bounds = mean_interval(list(values))

@@ -6,7 +6,6 @@ Each run's result is kept beside its log, so a stopped benchmark goes on. Delete
 """
 
 import argparse
-import json
 import tempfile
 import time
 import warnings
@@ -15,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import across_cores, hardware, interval, peer_python, print_table, run_peer, save_for_d3rlpy
+from harness import across_cores, hardware, interval, kept_in, peer_python, print_table, run_peer, save_for_d3rlpy
 from offline_logs import KINDS, TASKS, Logs
 
 import dropac
@@ -78,11 +77,8 @@ def peer(env, kind, noise, name):
 def kept(run, env, *arguments):
     """Returns the run's result, from its file if it has one."""
     file = Logs(env).folder / "results" / "-".join(map(str, [run.__name__, *arguments]))
-    if not file.exists():
-        warnings.simplefilter("ignore")
-        file.parent.mkdir(exist_ok=True)
-        file.write_text(json.dumps(run(env, *arguments)))
-    return json.loads(file.read_text())
+    warnings.simplefilter("ignore")
+    return kept_in(file, run, env, *arguments)
 
 
 def results(run, logs, noise, repeats):

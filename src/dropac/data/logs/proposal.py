@@ -148,12 +148,12 @@ def _observations(free: list[str], samples: dict[str, Cells], reward: str | None
     first_outcome = order.index(reward) if reward else len(order)
     while first_outcome and _rank(order[first_outcome - 1], _REWARD_WORDS):
         first_outcome -= 1
-    outcomes = {name for name in order[first_outcome:] if _rank(name, _REWARD_WORDS)} | set(next_step_columns(order))
+    next_columns = next_step_columns(order)
+    outcomes = {name for name in order[first_outcome:] if _rank(name, _REWARD_WORDS)} | set(next_columns)
     names = [name for name in free if name not in outcomes and not _ID_NAME.fullmatch(name)]
     names = [name for name in names if not _names_people(samples[name])]
     # Reading refuses observations of which only some have a next value.
-    with_next = set(next_step_columns(order).values())
-    names = [name for name in names if name in with_next] or names
+    names = [name for name in names if name in next_columns.values()] or names
     return ["*"] if is_partial or not names else as_patterns(names)
 
 
