@@ -1,7 +1,8 @@
-"""Seconds to the score that SBX's default SAC has at 100,000 steps, and the README's picture.
+"""Seconds to a peer's score, and the README's picture.
 
-    python benchmarks/time_to_score.py [--timed 5] [--picture FILE]
+    python benchmarks/time_to_score.py [sac] [rivals] [--timed 5] [--picture FILE]
 
+`sac` races SBX's default SAC to its score at 100,000 steps. `rivals` races CrossQ and TQC to theirs at 50,000.
 Each run is a process on one core. The mean clock of the first `--timed` seeds stands for all, so only they need an
 otherwise idle machine. Curves are kept in build/benchmarks/curves: delete dropac's after a change.
 """
@@ -22,12 +23,14 @@ from scipy.stats import gmean
 from dropac.maths.intervals import mean_interval
 
 TASKS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
-SEEDS = range(100, 105)
-OURS, SBX, CROSSQ = "dropac.SAC", "sbx.SAC", "sbx.CrossQ"
+RIVAL_TASKS = ("HalfCheetah-v5", "Walker2d-v5", "Ant-v5")
+OURS, SBX, CROSSQ, TQC = "dropac.SAC", "sbx.SAC", "sbx.CrossQ", "sbx.TQC"
+SEEDS = {OURS: range(100, 105), SBX: range(100, 105), CROSSQ: range(100, 103), TQC: range(100, 103)}
 SCORED_AT = {
     OURS: [*range(5000, 40_000, 5000), *range(40_000, 100_001, 10_000)],
     SBX: range(10_000, 100_001, 10_000),
-    CROSSQ: range(5000, 100_001, 5000),
+    CROSSQ: range(5000, 50_001, 5000),
+    TQC: range(5000, 50_001, 5000),
 }
 # CrossQ's own critics are far wider, and so several times slower on a CPU.
 OPTIONS = {CROSSQ: {"policy_kwargs": {"net_arch": [256, 256]}}}
@@ -55,7 +58,8 @@ class Case(NamedTuple):
 
     def read(self, field):
         """[seeds, evaluations]"""
-        return np.array([[point[field] for point in json.loads(self.file(seed).read_text())] for seed in SEEDS])
+        curves = [json.loads(self.file(seed).read_text()) for seed in SEEDS[self.learner]]
+        return np.array([[point[field] for point in curve] for curve in curves])
 
     def clock(self, timed):
         return self.read("seconds")[:timed].mean(0)
@@ -70,16 +74,17 @@ def reached_at(scores, goal):
 def race(theirs, timed, rng=None):
     """The peer's last score, and both learners' seconds to it. With `rng`, of resampled seeds."""
     ours = Case(OURS, theirs.env)
-    picks = [rng.integers(len(SEEDS), size=len(SEEDS)) if rng else slice(None) for _ in range(2)]
-    our_scores, their_scores = (case.read("score")[pick] for case, pick in zip((ours, theirs), picks, strict=True))
+    scores = [case.read("score") for case in (ours, theirs)]
+    our_scores, their_scores = (rng.choice(each, len(each)) if rng else each for each in scores)
     goal = their_scores[:, -1].mean()
     our_index, their_index = reached_at(our_scores, goal), reached_at(their_scores, goal)
     our_seconds = np.inf if our_index is None else ours.clock(timed)[our_index]
     return goal, our_seconds, theirs.clock(timed)[-1 if their_index is None else their_index]
 
 
-def report(timed):
-    rng, peers = np.random.default_rng(0), [case for case in CASES if case.learner != OURS and not case.std]
+def report(peers, timed):
+    """The geometric mean is over the tasks, each with the peer that scores highest there."""
+    rng = np.random.default_rng(0)
     races = np.array([race(peer, timed) for peer in peers])
     resampled = np.array([[race(peer, timed, rng) for peer in peers] for _ in range(1000)])
     gains = resampled[..., 2] / resampled[..., 1]
@@ -98,13 +103,19 @@ def report(timed):
         )
         for peer, (_, ours, theirs), draws in zip(peers, races, gains.T, strict=True)
     ]
-    sac = np.array([peer.learner == SBX for peer in peers])
-    overall = with_bounds(gmean(races[sac, 2] / races[sac, 1]), gmean(gains[:, sac], 1))
+    by_goal = np.argsort(races[:, 0])
+    best = list({peers[index].env: index for index in by_goal}.values())
+    overall = with_bounds(gmean(races[best, 2] / races[best, 1]), gmean(gains[:, best], 1))
     print_table(
-        ("peer", "task", "goal", "peer, s", "dropac, s", "sooner"),
-        [*rows, (SBX, "geometric mean", "", "", "", overall)],
+        ("peer", "task", "goal", "peer, s", "dropac, s", "sooner"), [*rows, ("", "geometric mean", "", "", "", overall)]
     )
-    ends = [(*case, f"{case.clock(timed)[-1]:.0f}", interval(case.read("score")[:, -1])) for case in CASES]
+
+
+def measure(cases, timed):
+    missing = [(case, seed) for case in cases for seed in SEEDS[case.learner] if not case.file(seed).exists()]
+    # By seed, so that the timed ones run side by side.
+    across_cores([partial(case.measure, seed) for case, seed in sorted(missing, key=lambda pair: pair[1])])
+    ends = [(*case, f"{case.clock(timed)[-1]:.0f}", interval(case.read("score")[:, -1])) for case in cases]
     print_table(("learner", "task", "σ", "steps", "seconds", "score"), ends)
 
 
@@ -124,22 +135,30 @@ def draw(path, timed):
     figure.savefig(path)
 
 
-CASES = [
-    *(Case(learner, env) for env in TASKS for learner in (SBX, OURS)),
-    *(Case(learner, TASKS[0], 3, 50_000) for learner in (SBX, OURS)),
-    Case(CROSSQ, TASKS[0], 0, 30_000),
-]
+def sac(arguments):
+    clean = [Case(learner, env) for env in TASKS for learner in (SBX, OURS)]
+    measure([*clean, *(Case(learner, TASKS[0], 3, 50_000) for learner in (SBX, OURS))], arguments.timed)
+    report([case for case in clean if case.learner == SBX], arguments.timed)
+    draw(arguments.picture, arguments.timed)
+
+
+def rivals(arguments):
+    peers = [Case(learner, env, 0, 50_000) for env in arguments.tasks for learner in (CROSSQ, TQC)]
+    measure([*peers, *(Case(OURS, env) for env in arguments.tasks)], arguments.timed)
+    report(peers, arguments.timed)
 
 
 def main():
+    parts = {part.__name__: part for part in (sac, rivals)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--timed", type=int, default=len(SEEDS))
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--timed", type=int, default=5)
+    parser.add_argument("--tasks", nargs="+", default=RIVAL_TASKS, help="for rivals")
     parser.add_argument("--picture", default=SCRATCH / "time-to-score.png")
     arguments = parser.parse_args()
-    across_cores([partial(case.measure, seed) for seed in SEEDS for case in CASES if not case.file(seed).exists()])
     print(hardware())
-    report(arguments.timed)
-    draw(arguments.picture, arguments.timed)
+    for name in arguments.parts:
+        parts[name](arguments)
 
 
 if __name__ == "__main__":
