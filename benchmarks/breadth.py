@@ -1,6 +1,6 @@
 """The default on nine tasks: at 100,000 steps, under noise, and at a million steps.
 
-    python benchmarks/breadth.py [short] [noisy] [long] [--tasks Ant-v5 walker-run] [--seeds 3]
+    python benchmarks/breadth.py [short] [noisy] [effort] [long] [--tasks Ant-v5 walker-run] [--seeds 3]
 
 DeepMind Control needs `pip install 'shimmy[dm-control]'`. As in the published results, each of its actions is repeated
 twice, and its steps are counted in frames. Results are kept in build/benchmarks/breadth: delete them after a change.
@@ -74,8 +74,18 @@ def noisy(options):
     print_table(("Task", "σ", "Score", "Share of the clean score"), rows)
 
 
+def effort(options):
+    """Pusher gets the effort penalty, and had no part in its design."""
+    seeds, rows = range(FIRST_SEED, FIRST_SEED + options.seeds), []
+    for is_on in (True, False):
+        runs = across_cores([partial(train, "Pusher-v5", 20_000, 0, seed, effort_penalty=is_on) for seed in seeds])
+        rows.append((is_on, interval([run["score"] for run in runs], 1)))
+    print_table(("Effort penalty", "Pusher's score at 20,000 steps"), rows)
+
+
 def main():
-    parts = {"short": partial(clean, SHORT, TASKS), "noisy": noisy, "long": partial(clean, LONG, LOCOMOTION)}
+    parts = {"short": partial(clean, SHORT, TASKS), "noisy": noisy, "effort": effort}
+    parts["long"] = partial(clean, LONG, LOCOMOTION)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--tasks", nargs="+", choices=TASKS)

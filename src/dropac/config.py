@@ -17,8 +17,9 @@ Options = Mapping[str, Any]
 """Settings by name."""
 
 _LONGEST_WARM_UP = 5000
+_MANY_ACTIONS = 7
 _KINDS_OF_ACTIONS = ((False, 1), (False, 2), (False, 3), (True, 1))
-"""Whether they are discrete, and their number: each case that has other defaults."""
+"""Whether they are discrete, and their number: each case that had other defaults in format versions 1 to 3."""
 # The faster defaults in `dropac.settings` have been measured only for SAC, TD3 and DDPG.
 _STEADY = {
     "learning_rate": 1e-3,
@@ -62,6 +63,7 @@ _TEXTBOOK = {
     "policy_tau": 1.0,
     "action_entropy": -1.0,
     "initial_alpha": 1.0,
+    "effort_penalty": False,
     "exploration_noise": 0.1,
     "saturation_penalty": 0.0,
     "recency": 1.0,
@@ -86,6 +88,7 @@ _ADDED_LATER = {
     "reward_unit": 1.0,
     "policy_tau": 1.0,
     "action_entropy": -0.5,
+    "effort_penalty": False,
     "reward_search": False,
     "hindsight": False,
 }
@@ -315,6 +318,8 @@ def _resolved(given: Options, discrete: bool, from_log: bool = False, actions: i
     else:
         # With more joints, an actor needs more random steps before it commits to a way of moving.
         values["learning_starts"] = min(values["learning_starts"] * actions, _LONGEST_WARM_UP)
+        # The critics' errors add up over the dimensions, and an actor that follows them thrashes.
+        values["effort_penalty"] = algo == "sac" and actions >= _MANY_ACTIONS
     if algo == "ddpg":
         values |= _DDPG
     values |= _BY_DATA[discrete, from_log]

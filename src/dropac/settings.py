@@ -74,6 +74,7 @@ def _without(name: str) -> Scope:
 _CONTINUOUS = Scope("with continuous actions", lambda run: not run["discrete"])
 _DISCRETE = Scope("with discrete actions", lambda run: run["discrete"])
 _FROM_LOG = Scope("when learning from a log", lambda run: run["from_log"])
+_NO_LOG = Scope("for a run that does not start from a log", lambda run: not run["from_log"])
 _SCALED = Scope("with scale_rewards", lambda run: run["scale_rewards"])
 _HAS_MODELS = Scope("for a target other than td", lambda run: run["target"] != "td")
 _DENOISES = _for_targets("dr", "dr-separate", "peng", "reward-model")
@@ -265,6 +266,13 @@ class Exploration:
         only=[_for_algos("sac", "energy"), _CONTINUOUS, _without("target_entropy")],
     )
     initial_alpha: Positive = _setting(0.1, "The entropy weight at the start.", only=_HAS_ALPHA)
+    effort_penalty: bool = _setting(
+        False,
+        "If the warm-up's rewards charge for large actions, keep actions small while the critics disagree. On with "
+        "more than six action dimensions.",
+        "static",
+        only=[_for_algos("sac"), Scope("with several critics", lambda run: run["n_critics"] > 1), _NO_LOG],
+    )
     exploration_noise: Positive = _setting(
         0.2, "Standard deviation of the exploration noise, for actions in [-1, 1].", "traced", only=_DETERMINISTIC
     )
@@ -396,6 +404,7 @@ class Settings(TypedDict, total=False):
     reward_search: bool
     action_entropy: float
     initial_alpha: float
+    effort_penalty: bool
     exploration_noise: float
     target_policy_noise: float
     target_noise_clip: float

@@ -94,6 +94,52 @@ def test_the_warm_up_grows_with_the_action_dimensions(kind, env, options, steps)
         assert agent.config.learning_starts == steps
 
 
+def joints(reward, count=8):
+    return Probe(
+        lambda env: reward(env.action) + env.np_random.normal(0, 0.1),
+        lambda env: env.np_random.uniform(-1, 1, 3).astype(np.float32),
+        action_space=Box(-1, 1, (count,), np.float32),
+    )
+
+
+def effortful(action):
+    return float(action[0] - action @ action / 4)
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "is_on"), [(7, {}, True), (6, {}, False), (7, {"preset": "textbook"}, False)]
+)
+def test_the_effort_penalty_is_for_many_action_dimensions(count, options, is_on):
+    assert dropac.SAC(joints(effortful, count), **options).config.effort_penalty == is_on
+
+
+@pytest.mark.parametrize(
+    ("reward", "options", "is_held"),
+    [
+        (effortful, {}, True),
+        (effortful, {"noise": "gaussian:1"}, True),
+        (lambda action: float(action[0]), {}, False),
+        (lambda action: 5 + effortful(action), {}, False),
+        (effortful, {"warmup_policy": lambda seen: np.resize(seen, 8)}, False),
+    ],
+)
+def test_effort_is_penalised_only_where_random_actions_cost_much(reward, options, is_held):
+    agent = dropac.SAC(joints(reward), seed=0, **SMALL | {"learning_starts": 600} | options).learn(700)
+    assert agent.policy.training["statistics"]["charges_effort"] == is_held
+
+
+def test_the_effort_penalty_quiets_idle_joints_and_still_finds_the_best_action(tmp_path):
+    def actions(agent):
+        return agent.predict(np.random.default_rng(0).uniform(-1, 1, (200, 3)), deterministic=True)[0]
+
+    held, free = (dropac.SAC(joints(effortful), seed=0, effort_penalty=on, **SMALL).learn(1000) for on in (True, False))
+    assert np.abs(actions(held)[:, 1:]).mean() < 0.8 * np.abs(actions(free)[:, 1:]).mean()
+    held.save(tmp_path / "held.safetensors")
+    loaded = dropac.SAC.load(tmp_path / "held.safetensors", joints(effortful)).learn(5000)
+    assert loaded.policy.training["statistics"]["charges_effort"]
+    assert actions(loaded)[:, 0].mean() > 0.7
+
+
 class TestEtaRule:
     rng = np.random.default_rng(0)
     signal, noise = np.sin(np.arange(4096) / 30), rng.normal(size=4096)

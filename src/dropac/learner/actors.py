@@ -127,6 +127,9 @@ class SACActor(BaseActor):
     def row_losses(self, head: Array, inputs: ActorInputs) -> tuple[Array, Array]:
         action, entropy = _sample(head, inputs.noise)
         q = self.constraint.continuous(action, _GAUSSIAN.mode(head), inputs)
+        # A log's constraint says where actions belong, and that need not be near 0.
+        if self.config.effort_penalty and self.constraint.weight == 0:
+            q -= inputs.effort_cost * (_GAUSSIAN.moments(head)[0] ** 2).sum(-1)
         return -q - inputs.state.alpha * entropy, entropy
 
     @property

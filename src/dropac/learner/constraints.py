@@ -36,6 +36,8 @@ class ActorInputs(NamedTuple):
     """With a safe start: the controller's actions, and how far the actor may be from them."""
     action_spread: Array = 1.0
     """How far a log's continuous actions lie from its clone's."""
+    effort_cost: Array = 0.0
+    """What SAC's actor pays for the square of its mean action, in the critic's units."""
 
 
 @dataclass(frozen=True)

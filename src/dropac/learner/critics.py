@@ -14,6 +14,7 @@ from dropac.maths.arrays import Array
 from dropac.maths.stretch import slope_at, stretched
 
 _SHORT_ROW = 64
+_ROWS_TO_COMPARE = 32
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Critic:
         if not self.network.discrete:
             return stretched(self.network.min_q(ensemble, observation, action), stretch)
         return (stretched(self.network.min_q(ensemble, observation, None), stretch) * action).sum(-1)
+
+    def disagreement(self, ensemble: tuple[Params, ...], batch: Batch) -> Float[Array, ""]:
+        """Returns the mean standard deviation between the networks. They share their returns, so it is all error."""
+        rows = batch.observation[:_ROWS_TO_COMPARE], batch.action[:_ROWS_TO_COMPARE]
+        return jnp.stack([self.network.apply(each, *rows) for each in ensemble]).std(0).mean()
 
     def loss(
         self,

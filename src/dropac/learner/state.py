@@ -86,6 +86,8 @@ class RunningStats(NamedTuple):
     """With a safe start: how far the actor may be from the controller (see `training.safe_start`)."""
     action_spread: Array = 1.0
     """How far a log's continuous actions lie from its clone's (see `runs.cloning`)."""
+    effort_weight: Array = 0.0
+    """Above 0 if the rewards charge for large actions."""
 
     def to_critic_units(self, reward: Array, discount: Array) -> Array:
         """Returns the reward whose returns are (Q − value_offset) / reward_scale. A termination forgoes the offset."""

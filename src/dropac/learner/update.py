@@ -102,7 +102,8 @@ def update_actor(
     # It reads the outputs before any stretch, so that the few states near a large reward do not drown the rest.
     q = partial(learner.critic.network.min_q, state.critics.params[: actor.n_actor_critics], batch.observation)
     limits = minibatch.rarity, minibatch.guide, stats.departure, stats.action_spread
-    inputs = ActorInputs(state, batch, minibatch.noise[0], q, *limits)
+    effort_cost = stats.effort_weight * learner.critic.disagreement(state.critics.params, batch)
+    inputs = ActorInputs(state, batch, minibatch.noise[0], q, *limits, effort_cost)
     (loss, entropy), gradient = jax.value_and_grad(actor.loss, has_aux=True)(state.actor.params, inputs)
     rate = rate * learner.config.actor_lr_scale
     state = state._replace(actor=state.actor.apply_gradients(gradient, rate))

@@ -316,6 +316,9 @@ class Loop:
         if state.blocks == 0:
             _warn(about_settings(self.learner, self.replay))
         self._observe_new_rows()
+        if state.blocks == 0 and self.config.effort_penalty and state.warmup_until and self.source.departure is None:
+            warm_up = self.learner.encode(self._rows_at(self.replay.newest(state.steps)), self.statistics.current())
+            self.statistics.judge_effort(warm_up.action, warm_up.raw.reward)
         stats = self.statistics.current()._replace(departure=np.float32(self.source.departure or 0))
         self.engine.start(stats, self.replay, state.blocks)
         self._unfinished_blocks += 1

@@ -24,6 +24,11 @@ _LINEAR_VALUES = 20
 """With rare large rewards, the critics' outputs are stretched beyond this many usual rewards."""
 _SMALLEST_USUAL_SHARE = 1 / 300
 """The unit is at least this share of all rewards' size. Smaller rewards decide little, and would slow the critics."""
+_EFFORT_WEIGHT = 1.5
+_EFFORT_Z = 2.5
+"""Low, so that a charge for effort shows under heavy noise too. The test is made only once."""
+_EFFORT_SHARE = 1 / 3
+"""A charge counts if it takes this share of the mean reward's size from random actions."""
 
 
 class Statistics:
@@ -51,6 +56,7 @@ class Statistics:
         self.model_has_signal = False
         """Whether the rewards have been seen to tell steps apart, or a termination has made their mean matter."""
         self.action_spread = 1.0
+        self.charges_effort = False
 
     def observe(self, rows: Rows) -> tuple[list[Outlier], Outlier | None]:
         """Takes in new rows. Returns the wild readings and the wild reward that it has left out."""
@@ -81,6 +87,14 @@ class Statistics:
         self.scored = np.concatenate([self.scored, [rewards, rewards - predicted]], 1)[:, -HISTORY:]
         self.model_has_signal = self.model_has_signal or predicts_rewards(*self.scored)
 
+    def judge_effort(self, actions: np.ndarray, rewards: np.ndarray) -> None:
+        """Finds out whether rewards fall with the actions' size. Only random actions show that they are the cause."""
+        efforts = (actions.astype(float) ** 2).sum(1)
+        centred = efforts - efforts.mean()
+        fall, squares = -centred @ rewards, centred @ centred
+        is_clear = fall > _EFFORT_Z * rewards.std() * math.sqrt(squares)
+        self.charges_effort = bool(is_clear and fall / squares * efforts.mean() > _EFFORT_SHARE * abs(rewards.mean()))
+
     def unexplained(self) -> float | None:
         return unexplained_share(self.scored[0], self.scored[1], float(self.rewards.variance))
 
@@ -103,6 +117,7 @@ class Statistics:
             value_stretch=np.float32(config.reward_unit / _LINEAR_VALUES if stretches else 0),
             reward_limit=np.float32(self.sizes.limit),
             action_spread=np.float32(self.action_spread),
+            effort_weight=np.float32(_EFFORT_WEIGHT * self.charges_effort),
         )
 
     def to_tree(self) -> dict[str, Any]:
@@ -119,6 +134,7 @@ class Statistics:
             "model_has_signal": self.model_has_signal,
             "scored": self.scored,
             "action_spread": self.action_spread,
+            "charges_effort": self.charges_effort,
         }
 
     def restore(self, tree: dict[str, Any]) -> None:
@@ -129,6 +145,7 @@ class Statistics:
         self.value_offset = tree["value_offset"]
         self.scored = tree["scored"]
         self.action_spread = tree.get("action_spread", 1.0)
+        self.charges_effort = tree.get("charges_effort", False)
         self.usual_rewards = Moments(*tree.get("usual_rewards", self.rewards))
         if "sizes" in tree:
             self.readings = ReadingFilter(**tree["readings"])
