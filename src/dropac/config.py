@@ -84,6 +84,7 @@ _BY_TARGET: dict[str, dict[str, Any]] = {
 }
 _ADDED_LATER = {
     "reward_decay": 0.0,
+    "reward_pruning": False,
     "recency": 1.0,
     "reward_unit": 1.0,
     "policy_tau": 1.0,

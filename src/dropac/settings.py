@@ -234,6 +234,13 @@ class RewardModel:
         "Weight decay, which keeps the model from learning the noise. 0 for discrete actions.",
         only=[_HAS_MODELS],
     )
+    reward_pruning: bool = _setting(
+        True,
+        "With more than 64 features, the model drops those that rewards do not follow.",
+        "static",
+        only=[_HAS_MODELS, _CONTINUOUS],
+        change_on="never",
+    )
     model_batch: Literal["separate", "shared"] = _setting(
         "separate",
         "Whether models train on their own minibatch or on the critic's.",
@@ -399,6 +406,7 @@ class Settings(TypedDict, total=False):
     reward_inputs: Literal["transition", "state-action"]
     reward_hidden: Sequence[int]
     reward_decay: float
+    reward_pruning: bool
     model_batch: Literal["separate", "shared"]
     model_lr_scale: float
     reward_search: bool

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
-from probes import SMALL, Probe, aiming, stored_rows
+from probes import SMALL, TINY, Probe, aiming, same_weights, stored_rows
 from scipy.signal import lfilter
 
 import dropac
@@ -66,6 +66,30 @@ def test_weight_decay_keeps_the_reward_model_from_learning_noise():
         return np.std(agent.q_value(observations, actions) + (actions[:, 0] - observations[:, 0] / 2) ** 2)
 
     assert error() < 0.8 * error(reward_decay=0)
+
+
+def cluttered(features):
+    """The reward follows two of the features, and the action's effort."""
+    return Probe(
+        lambda env: float(env.observation[0] + env.observation[1] / 2 - env.action @ env.action),
+        lambda env: env.np_random.normal(size=features).astype(np.float32),
+        observation_space=Box(-np.inf, np.inf, (features,), np.float32),
+        action_space=Box(-1, 1, (4,), np.float32),
+    )
+
+
+def test_pruning_keeps_the_reward_model_from_learning_noise_from_many_features():
+    def unexplained(**options):
+        env = cluttered(100)
+        return dropac.SAC(env, noise="gaussian:3", **SMALL, **options).learn(8000).denoising["unexplained"]
+
+    # The noise alone is about 0.85 of the rewards' variance.
+    assert unexplained() < 0.92 and unexplained(reward_pruning=False) > 0.98
+
+
+def test_pruning_leaves_a_task_with_few_features_alone():
+    agents = [dropac.SAC(cluttered(64), noise="gaussian:3", reward_pruning=on, **TINY) for on in (True, False)]
+    assert same_weights(*(agent.learn(200) for agent in agents))
 
 
 def test_the_policy_is_a_steadier_average_of_an_actor_that_it_leaves_alone():

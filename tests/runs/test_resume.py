@@ -194,6 +194,7 @@ def test_a_run_of_each_format_goes_on_with_its_own_settings(version, settings, t
     agent = dropac.resume(run)
     for config in (agent.config, dropac.load(run).config):
         assert (config.reward_decay, config.reward_unit, config.policy_tau, config.action_entropy) == settings
+        assert not config.reward_pruning
     assert agent.num_timesteps == 250 and same_weights(agent, dropac.load(run))
     agent.learn(150)
     episodes = [json.loads(line) for line in (run / "seed-0/metrics.jsonl").read_text().splitlines()]

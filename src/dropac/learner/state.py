@@ -35,14 +35,10 @@ class TrainState(NamedTuple):
         """The number of gradient steps so far."""
         return self.adam.count
 
-    def apply_gradients(self, gradient: Any, learning_rate: Array, weight_decay: Array | None = None) -> "TrainState":
-        """Takes one Adam step. `weight_decay` shrinks the weight matrices, and leaves the biases alone."""
+    def apply_gradients(self, gradient: Any, learning_rate: Array) -> "TrainState":
+        """Takes one Adam step."""
         direction, adam = _ADAM.update(gradient, self.adam)
-        params = optax.tree.add_scale(self.params, -learning_rate, direction)
-        if weight_decay is not None:
-            kept = 1 - jax.numpy.minimum(learning_rate * weight_decay, 1)
-            params = jax.tree.map(lambda array: array * kept if array.ndim == 2 else array, params)
-        return TrainState(params, self.target_params, adam)
+        return TrainState(optax.tree.add_scale(self.params, -learning_rate, direction), self.target_params, adam)
 
     def soft_update(self, tau: Array) -> "TrainState":
         """Moves the target network a share `tau` of the way to the parameters."""

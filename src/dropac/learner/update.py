@@ -124,7 +124,8 @@ def update_models(
     models = {}
     for name, model in learner.models.items():
         gradient = jax.grad(model.loss)(state.models[name].params, inputs)
-        models[name] = state.models[name].apply_gradients(gradient, rate, model.weight_decay(stats))
+        stepped = state.models[name].apply_gradients(gradient, rate)
+        models[name] = stepped._replace(params=model.regularised(stepped.params, stats, rate))
     return state._replace(models=models)
 
 
