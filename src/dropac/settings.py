@@ -236,10 +236,9 @@ class RewardModel:
     )
     reward_pruning: bool = _setting(
         True,
-        "With more than 64 features, the model drops those that rewards do not follow.",
+        "With more than 64 observation features, the model drops those that rewards do not follow.",
         "static",
         only=[_HAS_MODELS, _CONTINUOUS],
-        change_on="never",
     )
     model_batch: Literal["separate", "shared"] = _setting(
         "separate",
@@ -275,8 +274,8 @@ class Exploration:
     initial_alpha: Positive = _setting(0.1, "The entropy weight at the start.", only=_HAS_ALPHA)
     effort_penalty: bool = _setting(
         False,
-        "If the warm-up's rewards charge for large actions, keep actions small while the critics disagree. On with "
-        "more than six action dimensions.",
+        "If the warm-up's rewards favour the middle of the actions' range, pull towards it while the critics disagree. "
+        "On with more than six action dimensions.",
         "static",
         only=[_for_algos("sac"), Scope("with several critics", lambda run: run["n_critics"] > 1), _NO_LOG],
     )

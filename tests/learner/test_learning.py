@@ -127,7 +127,7 @@ def joints(reward, count=8):
 
 
 def effortful(action):
-    return float(action[0] - action @ action / 4)
+    return float(action[0] / 5 - action @ action / 4)
 
 
 @pytest.mark.parametrize(
@@ -144,12 +144,22 @@ def test_the_effort_penalty_is_for_many_action_dimensions(count, options, is_on)
         (effortful, {"noise": "gaussian:1"}, True),
         (lambda action: float(action[0]), {}, False),
         (lambda action: 5 + effortful(action), {}, False),
+        (lambda action: effortful(action - 0.5) + 1, {}, False),
         (effortful, {"warmup_policy": lambda seen: np.resize(seen, 8)}, False),
     ],
 )
 def test_effort_is_penalised_only_where_random_actions_cost_much(reward, options, is_held):
-    agent = dropac.SAC(joints(reward), seed=0, **SMALL | {"learning_starts": 600} | options).learn(700)
-    assert agent.policy.training["statistics"]["charges_effort"] == is_held
+    agent = dropac.SAC(joints(reward), seed=0, log_every=700, **SMALL | {"learning_starts": 600} | options)
+    records = []
+    agent.learn(700, callback=records.append)
+    assert [record["effort_cost"] > 0 for record in records if record["kind"] == "train"] == [is_held]
+
+
+@pytest.mark.parametrize(("cost", "is_held"), [(0.5, True), (0, False)])
+def test_a_loaded_policy_keeps_the_effort_penalty_only_in_its_own_task(cost, is_held, tmp_path):
+    dropac.SAC("Ant-v5", env_kwargs={"ctrl_cost_weight": 0.5}, **TINY).learn(1).save(tmp_path / "ant.safetensors")
+    loaded = dropac.SAC.load(tmp_path / "ant.safetensors", "Ant-v5", env_kwargs={"ctrl_cost_weight": cost})
+    assert loaded.config.effort_penalty == is_held
 
 
 def test_the_effort_penalty_quiets_idle_joints_and_still_finds_the_best_action(tmp_path):
@@ -161,7 +171,7 @@ def test_the_effort_penalty_quiets_idle_joints_and_still_finds_the_best_action(t
     held.save(tmp_path / "held.safetensors")
     loaded = dropac.SAC.load(tmp_path / "held.safetensors", joints(effortful)).learn(5000)
     assert loaded.policy.training["statistics"]["charges_effort"]
-    assert actions(loaded)[:, 0].mean() > 0.7
+    assert actions(loaded)[:, 0].mean() == pytest.approx(0.4, abs=0.15)
 
 
 class TestEtaRule:

@@ -111,7 +111,10 @@ def update_actor(
         return state, {"actor_loss": loss}
     log_alpha = state.log_alpha.apply_gradients(entropy - actor.entropy_to_hold(inputs), rate)
     log_alpha = log_alpha._replace(params=log_alpha.params.clip(*_LOG_ALPHA_RANGE))
-    return state._replace(log_alpha=log_alpha), {"actor_loss": loss, "alpha": state.alpha, "entropy": entropy}
+    metrics = {"actor_loss": loss, "alpha": state.alpha, "entropy": entropy}
+    if learner.config.effort_penalty:
+        metrics["effort_cost"] = effort_cost
+    return state._replace(log_alpha=log_alpha), metrics
 
 
 def update_models(

@@ -12,6 +12,7 @@ from dropac.errors import InputError
 from dropac.inference.policy import Policy, load
 from dropac.learner.engine import LocalEngine
 from dropac.learner.targets import CriticTarget
+from dropac.runs.environments import id_of
 from dropac.runs.folder import Manifest, RunFolder
 from dropac.training.loop import EngineMaker
 from dropac.training.safe_start import WarmupPolicy
@@ -53,6 +54,10 @@ def options_after(saved: Policy, changes: Options, env: EnvSource | None, from_l
             | ({} if from_log else {"n_envs": 1})
             | dict(changes)
         )
+    task = (saved.env_id if env is None else id_of(env), changes.get("env_kwargs", saved.config.env_kwargs))
+    if saved.config.effort_penalty and task != (saved.env_id, saved.config.env_kwargs):
+        # There is no new warm-up to judge effort by, and the penalty can harm a task that it does not suit.
+        changes = {"effort_penalty": False} | dict(changes)
     options = saved.config.reloaded_with(changes, saved.spaces.actions.discrete, from_log)
     if options["initial_alpha"] != saved.config.initial_alpha:
         raise InputError("A loaded agent keeps the entropy weight that it has learned. Leave initial_alpha out.")

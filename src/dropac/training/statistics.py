@@ -29,6 +29,8 @@ _EFFORT_Z = 2.5
 """Low, so that a charge for effort shows under heavy noise too. The test is made only once."""
 _EFFORT_SHARE = 1 / 3
 """A charge counts if it takes this share of the mean reward's size from random actions."""
+_NEAR_THE_MIDDLE = 0.2
+"""The largest root mean square of the best action at which a pull towards 0 is safe."""
 
 
 class Statistics:
@@ -88,12 +90,19 @@ class Statistics:
         self.model_has_signal = self.model_has_signal or predicts_rewards(*self.scored)
 
     def judge_effort(self, actions: np.ndarray, rewards: np.ndarray) -> None:
-        """Finds out whether rewards fall with the actions' size. Only random actions show that they are the cause."""
+        """Finds out whether rewards fall as actions leave the middle. Only random actions show that they are the cause.
+
+        It fits r = b · a − charge · |a|², which is highest at a = b / (2 · charge).
+        """
         efforts = (actions.astype(float) ** 2).sum(1)
-        centred = efforts - efforts.mean()
-        fall, squares = -centred @ rewards, centred @ centred
-        is_clear = fall > _EFFORT_Z * rewards.std() * math.sqrt(squares)
-        self.charges_effort = bool(is_clear and fall / squares * efforts.mean() > _EFFORT_SHARE * abs(rewards.mean()))
+        charge, error = _slopes(-efforts, rewards)
+        slopes, errors = _slopes(actions, rewards)
+        # Chance alone gives each slope's square a mean of error², and their mean a spread of error² √(2 / count).
+        sure_square = np.mean(slopes**2 - errors**2 * (1 + _EFFORT_Z * math.sqrt(2 / len(slopes))))
+        is_clear = charge > _EFFORT_Z * error
+        is_large = charge * efforts.mean() > _EFFORT_SHARE * abs(rewards.mean())
+        is_central = sure_square < (2 * charge * _NEAR_THE_MIDDLE) ** 2
+        self.charges_effort = bool(is_clear and is_large and is_central)
 
     def unexplained(self) -> float | None:
         return unexplained_share(self.scored[0], self.scored[1], float(self.rewards.variance))
@@ -206,3 +215,10 @@ class Statistics:
         share = 1 - self.zeros / self.observations.total
         is_damped = (share > 0) & (np.array(self.categories) == 0)
         return np.repeat(np.where(is_damped, np.sqrt(np.minimum(2 * share, 1)), 1), np.maximum(self.categories, 1))
+
+
+def _slopes(inputs: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the slope of the rewards on each column of `inputs` alone, and its standard error if it is truly 0."""
+    centred = inputs - inputs.mean(0, dtype=float)
+    squares = (centred**2).sum(0) + 1e-12
+    return rewards @ centred / squares, rewards.std() / np.sqrt(squares)
