@@ -1,6 +1,6 @@
 """The default on nine tasks: at 100,000 steps, under noise, and at a million steps.
 
-    python benchmarks/breadth.py [short] [noisy] [effort] [long] [--tasks Ant-v5 walker-run] [--seeds 3]
+    python benchmarks/breadth.py [short] [noisy] [effort] [long] [--tasks Ant-v5 walker-run] [--seeds 3] [--off SETTING]
 
 DeepMind Control needs `pip install 'shimmy[dm-control]'`. As in the published results, each of its actions is repeated
 twice, and its steps are counted in frames. Results are kept in build/benchmarks/breadth: delete them after a change.
@@ -20,7 +20,7 @@ import dropac
 LOCOMOTION = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
 CONTROL_SUITE = ("cheetah-run", "walker-run", "quadruped-run", "acrobot-swingup")
 TASKS = (*LOCOMOTION, "Ant-v5", "Humanoid-v5", *CONTROL_SUITE)
-NOISY_TASKS = ("Ant-v5", "cheetah-run", "walker-run")
+NOISY_TASKS = ("Ant-v5", "cheetah-run", "walker-run", "quadruped-run")
 FIRST_SEED = 400
 FRAMES = 2
 SHORT, LONG = 100_000, 1_000_000
@@ -43,14 +43,16 @@ def train(task, steps, std, seed, **settings):
     return {"score": score["mean"], "reward": score["mean"] / score["mean_length"], "seconds": seconds}
 
 
-def kept(*arguments):
-    """Returns the run's result, from its file if it has one."""
-    return kept_in(SCRATCH / "breadth" / "-".join(map(str, arguments)), train, *arguments)
+def kept(*arguments, off=()):
+    """Returns the run's result, from its file if it has one. `off` names settings to turn off."""
+    file = SCRATCH / "breadth" / "-".join(map(str, (*arguments, *off)))
+    return kept_in(file, partial(train, **dict.fromkeys(off, False)), *arguments)
 
 
 def results(task, steps, options, std=0):
     """Returns each field of the results as an array over the seeds."""
-    runs = across_cores([partial(kept, task, steps, std, FIRST_SEED + seed) for seed in range(options.seeds)])
+    seeds = range(FIRST_SEED, FIRST_SEED + options.seeds)
+    runs = across_cores([partial(kept, task, steps, std, seed, off=options.off) for seed in seeds])
     return {field: np.array([run[field] for run in runs]) for field in runs[0]}
 
 
@@ -90,6 +92,7 @@ def main():
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--tasks", nargs="+", choices=TASKS)
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--off", nargs="+", default=(), choices=("effort_penalty", "reward_pruning"))
     options = parser.parse_args()
     print(hardware())
     for name in options.parts:
