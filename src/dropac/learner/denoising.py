@@ -75,10 +75,15 @@ def follows_an_input(inputs: np.ndarray, rewards: np.ndarray) -> bool:
 
     Under heavy noise, this shows a dense reward long before the model's predictions do.
     """
-    features = np.hstack([inputs, inputs**2])
-    features -= features.mean(0)
-    by_chance = rewards.std() * np.linalg.norm(features, axis=0)
-    return bool((np.abs((rewards - rewards.mean()) @ features) > _CORRELATED_Z * by_chance).any())
+    slopes, errors = reward_slopes(np.hstack([inputs, inputs**2]), rewards)
+    return bool((np.abs(slopes) > _CORRELATED_Z * errors).any())
+
+
+def reward_slopes(inputs: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the slope of the rewards on each column of `inputs` alone, and its standard error if it is truly 0."""
+    centred = inputs - inputs.mean(0)
+    sizes = np.linalg.norm(centred, axis=0) + 1e-12
+    return (rewards - rewards.mean()) @ centred / sizes**2, rewards.std() / sizes
 
 
 def rows_to_correlate(inputs: int) -> int:

@@ -11,7 +11,7 @@ from dropac.data.replay import Rows
 from dropac.inference.encoder import Encoder
 from dropac.inference.history import History
 from dropac.inference.spaces import Spaces
-from dropac.learner.denoising import HISTORY, adapted_eta, predicts_rewards, unexplained_share
+from dropac.learner.denoising import HISTORY, adapted_eta, predicts_rewards, reward_slopes, unexplained_share
 from dropac.learner.state import RunningStats
 from dropac.maths.moments import Moments
 
@@ -95,8 +95,8 @@ class Statistics:
         It fits r = b · a − charge · |a|², which is highest at a = b / (2 · charge).
         """
         efforts = (actions.astype(float) ** 2).sum(1)
-        charge, error = _slopes(-efforts, rewards)
-        slopes, errors = _slopes(actions, rewards)
+        (charge,), (error,) = reward_slopes(-efforts[:, None], rewards)
+        slopes, errors = reward_slopes(actions, rewards)
         # Chance alone gives each slope's square a mean of error², and their mean a spread of error² √(2 / count).
         sure_square = np.mean(slopes**2 - errors**2 * (1 + _EFFORT_Z * math.sqrt(2 / len(slopes))))
         is_clear = charge > _EFFORT_Z * error
@@ -215,10 +215,3 @@ class Statistics:
         share = 1 - self.zeros / self.observations.total
         is_damped = (share > 0) & (np.array(self.categories) == 0)
         return np.repeat(np.where(is_damped, np.sqrt(np.minimum(2 * share, 1)), 1), np.maximum(self.categories, 1))
-
-
-def _slopes(inputs: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the slope of the rewards on each column of `inputs` alone, and its standard error if it is truly 0."""
-    centred = inputs - inputs.mean(0, dtype=float)
-    squares = (centred**2).sum(0) + 1e-12
-    return rewards @ centred / squares, rewards.std() / np.sqrt(squares)
