@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
@@ -160,6 +161,16 @@ def test_a_loaded_policy_keeps_the_effort_penalty_only_in_its_own_task(cost, is_
     dropac.SAC("Ant-v5", env_kwargs={"ctrl_cost_weight": 0.5}, **TINY).learn(1).save(tmp_path / "ant.safetensors")
     loaded = dropac.SAC.load(tmp_path / "ant.safetensors", "Ant-v5", env_kwargs={"ctrl_cost_weight": cost})
     assert loaded.config.effort_penalty == is_held
+
+
+@pytest.mark.parametrize(
+    ("env", "is_held"), [("Ant-v5", True), (lambda: gym.make("Ant-v5", ctrl_cost_weight=0), False)]
+)
+def test_set_env_keeps_the_effort_penalty_only_in_the_same_task(env, is_held):
+    agent = dropac.SAC("Ant-v5", seed=0, log_every=100, **TINY | {"learning_starts": 600}).learn(700)
+    records = []
+    agent.learn(200, callback=records.append, env=env)
+    assert ([record for record in records if record["kind"] == "train"][-1]["effort_cost"] > 0) == is_held
 
 
 def test_the_effort_penalty_quiets_idle_joints_and_still_finds_the_best_action(tmp_path):

@@ -187,6 +187,9 @@ class Run:
         with envs.closed_on_error():
             envs.open().serve(self.loop.spaces)
         self.close()
+        if id_of(env) != id_of(self.objects.env):
+            # The warm-up judged another task.
+            self.loop.statistics.charges_effort = False
         self.envs = envs
         self.objects = self.objects._replace(env=env)
         self._start_collecting(after_log=self.progress is not None)
